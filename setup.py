@@ -1,0 +1,9 @@
+"""Everything is in pyproject.toml but the package list, which brings `tune_logs/` inside."""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=[*find_packages(include=["tvmops", "tvmops.*"]), "tvmops.tune_logs"],
+    package_dir={"tvmops.tune_logs": "tune_logs"},
+    package_data={"tvmops": ["py.typed"], "tvmops.tune_logs": ["*.log"]},
+)

@@ -1,0 +1,32 @@
+"""Fast operators for Apache TVM.
+
+The public names are those in each package's `__all__`; all else may change.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tvmops import compute, ops, schedule, testing
+    from tvmops._table import dispatch
+    from tvmops._target import host_target
+
+__version__ = "0.1.0"
+__all__ = ["compute", "dispatch", "host_target", "ops", "schedule", "testing"]
+
+_FUNCTIONS = {"dispatch": "_table", "host_target": "_target"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use: TVM takes a second to load, and worker processes may not need it."""
+    if name in _FUNCTIONS:
+        return getattr(importlib.import_module(f"tvmops.{_FUNCTIONS[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"tvmops.{name}")
+    raise AttributeError(f"module 'tvmops' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,119 @@
+"""Compiled kernels on disk. An entry that is missing or damaged in any way is a miss."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+import tvm
+import tvm_ffi
+
+from tvmops._build import Binary, Packing
+from tvmops._workload import TensorSpec
+
+_LOCK_SECONDS = 120
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    named = os.environ.get("TVMOPS_CACHE_DIR")
+    if named:
+        return Path(named).expanduser()
+    return platformdirs.user_cache_path("tvmops", appauthor=False)
+
+
+def key_for(*parts: Any) -> str:
+    """Covers TVM's version and our own source as well as `parts`."""
+    text = json.dumps([tvm.__version__, tvm_ffi.__version__, _source_digest(), *parts])
+    return hashlib.sha256(text.encode()).hexdigest()[:40]
+
+
+def holds(key: str) -> bool:
+    return os.path.exists(_path(key))
+
+
+def fetch(key: str, build: Callable[[], Binary]) -> Binary:
+    """The entry for `key`, built and stored if need be, by one process at a time."""
+    if (binary := _read(key)) is not None:
+        return binary
+    with _locked(key):
+        if (binary := _read(key)) is None:
+            binary = build()
+            _write(key, binary)
+    return binary
+
+
+def _path(key: str) -> Path:
+    return folder() / f"{key}.kernel"
+
+
+@contextlib.contextmanager
+def _locked(key: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        # The lock only saves work, so go on without it where it cannot be had.
+        with contextlib.suppress(OSError, NotImplementedError):
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = filelock.FileLock(folder() / f"{key[:2]}.lock", _LOCK_SECONDS, mode=0o600)
+            stack.enter_context(lock)
+        yield
+
+
+def _read(key: str) -> Binary | None:
+    try:
+        entry = _path(key).read_bytes()
+    except OSError:
+        return None
+    digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    if digest != _digest(key, content):
+        return None
+    header, _, code = content.partition(b"\n")
+    lengths, packing = json.loads(header)
+    ends = [sum(lengths[: i + 1]) for i in range(len(lengths))]
+    objects = tuple(code[end - length : end] for length, end in zip(lengths, ends, strict=True))
+    if packing is None:
+        return Binary(objects, None)
+    index, shape, dtype, layout = packing
+    return Binary(objects, Packing(index, TensorSpec(tuple(shape), dtype), layout))
+
+
+def _write(key: str, binary: Binary) -> None:
+    p = binary.packing
+    packing = p and [p.index, p.spec.shape, p.spec.dtype, p.layout]
+    header = json.dumps([[len(code) for code in binary.objects], packing])
+    content = b"".join([header.encode(), b"\n", *binary.objects])
+    draft = None
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder(), suffix=".draft", delete=False) as file:
+            draft = Path(file.name)
+            file.write(_digest(key, content) + content)
+        draft.replace(_path(key))
+    except OSError as error:
+        if draft is not None:
+            draft.unlink(missing_ok=True)
+        message = f"cannot keep kernels in {folder()} ({error.strerror}); set TVMOPS_CACHE_DIR"
+        warnings.warn(message, stacklevel=2)
+
+
+def _digest(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    package = Path(__file__).parent
+    files = [
+        *package.glob("*.py"),
+        *package.glob("compute/*.py"),
+        *package.glob("schedule/**/*.py"),
+    ]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

@@ -1,0 +1,151 @@
+"""Tuning records: AutoTVM's one JSON line a trial, and the places where logs are kept."""
+
+from __future__ import annotations
+
+import enum
+import json
+import math
+import os
+import statistics
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from tvmops._workload import Workload
+
+FORMAT_VERSION = 0.2
+
+
+class Outcome(enum.IntEnum):
+    """AutoTVM's error numbers."""
+
+    OK = 0
+    COMPILE_ERROR = 2
+    RUNTIME_ERROR = 4
+    WRONG_ANSWER = 5
+    BUILD_TIMEOUT = 6
+    RUN_TIMEOUT = 7
+
+
+# What AutoTVM's tools expect as the cost of a trial that failed.
+FAILED_COST = 1e9
+
+
+@dataclass(frozen=True)
+class Record:
+    target: str
+    workload: Workload
+    config: dict[str, Any]
+    index: int
+    costs: tuple[float, ...]
+    outcome: int
+    wall_seconds: float
+    timestamp: float
+    tvm_version: str
+    origin: str = ""
+    """The file and line that it was read from."""
+
+    @property
+    def cost(self) -> float:
+        return statistics.median(self.costs) if self.outcome == Outcome.OK else math.inf
+
+    def to_line(self) -> str:
+        entity = [[knob, "ot", value] for knob, value in self.config.items()]
+        fields = {
+            "input": [self.target, *self.workload.to_json()],
+            "config": {"index": self.index, "code_hash": None, "entity": entity},
+            "result": [self.costs, int(self.outcome), self.wall_seconds, self.timestamp],
+            "version": FORMAT_VERSION,
+            "tvm_version": self.tvm_version,
+        }
+        return json.dumps(fields) + "\n"
+
+    @classmethod
+    def from_line(cls, line: str, origin: str = "") -> Record:
+        fields = json.loads(line)
+        if fields["version"] != FORMAT_VERSION:
+            raise ValueError(f"expected format version {FORMAT_VERSION}, got {fields['version']}")
+        target, *call = fields["input"]
+        costs, outcome, wall_seconds, timestamp = fields["result"]
+        costs = tuple(map(float, costs))
+        if outcome == Outcome.OK and not (costs and all(0 < cost < math.inf for cost in costs)):
+            raise ValueError(f"expected positive costs, got {list(costs)}")
+        return cls(
+            target=target if isinstance(target, str) else json.dumps(target),
+            workload=Workload.from_json(*call),
+            config={knob: value for knob, _, value in fields["config"]["entity"]},
+            index=fields["config"]["index"],
+            costs=costs,
+            outcome=int(outcome),
+            wall_seconds=wall_seconds,
+            timestamp=timestamp,
+            tvm_version=fields.get("tvm_version", ""),
+            origin=origin,
+        )
+
+
+def read_log(path: Path) -> list[Record]:
+    """The records of a log. A line that holds none is skipped with a warning."""
+    records = []
+    text = path.read_bytes()
+    encoding = "utf-16" if text[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+    for number, line in enumerate(text.decode(encoding, "replace").splitlines(), start=1):
+        line = line.strip("\ufeff \t")
+        if not line or line.startswith("#"):
+            continue
+        try:
+            records.append(Record.from_line(line, f"{path}:{number}"))
+        except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
+            reason = f"no field {error}" if isinstance(error, KeyError) else error
+            warnings.warn(f"{path}:{number}: skipped a damaged record ({reason})", stacklevel=2)
+    return records
+
+
+def append(path: Path, record: Record) -> None:
+    """Adds a record with one write, and returns once it is on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as log:
+        # A line torn by an earlier kill must not swallow this one.
+        log.seek(max(0, log.tell() - 1))
+        torn = log.read(1) not in (b"", b"\n")
+        log.write(b"\n" * torn + record.to_line().encode())
+        log.flush()
+        os.fsync(log.fileno())
+
+
+def ranked(records: Iterable[Record]) -> list[Record]:
+    """Each working setting's latest record, fastest first. A later timing corrects a lucky one."""
+    latest = {json.dumps(record.config, sort_keys=True): record for record in records}
+    working = (record for record in latest.values() if record.outcome == Outcome.OK)
+    return sorted(working, key=lambda record: record.cost)
+
+
+def default_folder() -> Path:
+    """Where the tuner writes unless told otherwise. It is no cache: nothing clears it."""
+    return platformdirs.user_data_path("tvmops", appauthor=False) / "tune_logs"
+
+
+def user_logs() -> list[Path]:
+    named = os.environ.get("TVMOPS_TUNE_LOGS")
+    if not named:
+        return _logs_in(default_folder())
+    logs = []
+    for path in (Path(name).expanduser() for name in named.split(os.pathsep) if name):
+        if not path.exists():
+            warnings.warn(f"TVMOPS_TUNE_LOGS: {path} does not exist", stacklevel=2)
+        logs += [path] if path.is_file() else _logs_in(path)
+    return logs
+
+
+def shipped_logs() -> list[Path]:
+    package = Path(__file__).parent
+    installed = package / "tune_logs"
+    return _logs_in(installed if installed.is_dir() else package.parent / "tune_logs")
+
+
+def _logs_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if path.suffix in (".log", ".json", ".jsonl"))

@@ -1,0 +1,70 @@
+"""The operator table. Dispatch, the kernel cache, the tuner and the tests all work from it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from tvm.target import Target
+
+from tvmops import _checks as check
+from tvmops import testing
+from tvmops._target import as_target
+from tvmops._workload import Workload
+from tvmops.compute._problem import Definition, Problem
+from tvmops.schedule import llvm
+from tvmops.schedule._template import Schedule, Scheduler
+from tvmops.testing import deformable_conv2d
+from tvmops.testing._arrays import Array
+
+_BACKENDS = {"llvm": llvm}
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    schedules: Mapping[str, Schedule]
+    reference: Callable[..., Any]
+    workload: Callable[..., Workload]
+    """Writes out a whole call from a few named sizes."""
+    inputs: Callable[..., list[Array]]
+    """Random, realistic arrays for a workload."""
+
+    @property
+    def definition(self) -> Definition:
+        return self.schedules["llvm"]._definition
+
+    def problem(self, workload: Workload) -> Problem:
+        return workload.call(self.definition.describe)  # type: ignore[no-any-return]
+
+    def scheduler(self, target: Target) -> Scheduler:
+        return Scheduler(self.definition, self.schedules[target.kind.name]._template, target)
+
+
+def _entry(name: str, examples: ModuleType, layout: str) -> Operator:
+    return Operator(
+        name,
+        {kind: getattr(backend, f"schedule_{name}") for kind, backend in _BACKENDS.items()},
+        getattr(testing, f"{name}_python"),
+        functools.partial(examples.workload, layout),
+        examples.inputs,
+    )
+
+
+OPERATORS = {
+    entry.name: entry
+    for entry in (
+        _entry("deformable_conv2d_nchw", deformable_conv2d, "NCHW"),
+        _entry("deformable_conv2d_nhwc", deformable_conv2d, "NHWC"),
+    )
+}
+
+
+def dispatch(target: Any, name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The compute of the operator `name`, and its schedule for `target`."""
+    target = as_target(target)
+    scheduler = OPERATORS[check.one_of("name", name, OPERATORS)].scheduler(target)
+    return scheduler.definition.compute, Schedule(scheduler.definition, scheduler.template, target)

@@ -1,0 +1,124 @@
+"""Targets, and the facts about a chip from which schedules derive their sizes."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.target import Target, codegen
+
+from tvmops._threads import start_pool, thread_count
+
+# A hypervisor may hide these from a CPU that has them, and LLVM may not know a new CPU's name.
+_VECTOR_FEATURES = ("avx", "avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq")
+
+
+@dataclass(frozen=True)
+class Cpu:
+    vector_bytes: int
+    registers: int
+    cores: int
+    l1_bytes: int
+    l2_bytes: int
+
+    def lanes(self, dtype: str) -> int:
+        return self.vector_bytes // tvm.DataType(dtype).itemsize
+
+
+def host_target() -> Target:
+    """The llvm target for this CPU's instructions and the cores that this process may use.
+
+    It also sizes TVM's thread pool to match, which by itself would take half the cores.
+    """
+    return _host_target(start_pool())
+
+
+@functools.cache
+def _host_target(cores: int) -> Target:
+    config = {
+        "kind": "llvm",
+        "mtriple": codegen.llvm_get_system_triple(),
+        "mcpu": codegen.llvm_get_system_cpu(),
+        "num-cores": cores,
+    }
+    present = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    implied = set(codegen.llvm_get_cpu_features(Target(config)))
+    corrections = [
+        ("+" if present[feature] else "-") + feature
+        for feature in _VECTOR_FEATURES
+        if feature in present and bool(present[feature]) != (feature in implied)
+    ]
+    return Target({**config, "mattr": corrections} if corrections else config)
+
+
+def target_for(name: str, device: tuple[str, int]) -> Target:
+    """The target for the device that the tensor `name` is on."""
+    if device[0] != "cpu":
+        raise ValueError(f"{name}: expected a tensor on the CPU, got one on {device[0]}")
+    return host_target()
+
+
+def as_target(target: Any) -> Target:
+    """`target` as a TVM target that we have schedules for."""
+    try:
+        parsed = Target(target)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"target: expected 'llvm', 'cuda', a dict or a Target, got {target!r} ({error})"
+        ) from None
+    if parsed.kind.name != "llvm":
+        raise ValueError(f"target: expected the kind 'llvm', got {parsed.kind.name!r}")
+    return parsed
+
+
+def chip_of(target: Target) -> tuple[Any, ...]:
+    """What two targets must share for a tuning record of one to hold for the other."""
+    attrs = target.attrs
+    features = tuple(sorted(str(feature) for feature in attrs.get("mattr", ())))
+    return ("llvm", _architecture(target), str(attrs.get("mcpu", "")), features, _cores(target))
+
+
+def cpu_of(target: Target) -> Cpu:
+    return _cpu_of(str(target), _cores(target))
+
+
+@functools.cache
+def _cpu_of(text: str, cores: int) -> Cpu:
+    target = Target(text)
+    if _architecture(target) in ("aarch64", "arm64"):
+        vector_bytes, registers = 16, 32
+    elif codegen.target_has_features("avx512f", target):
+        vector_bytes, registers = 64, 32
+    else:
+        vector_bytes, registers = 32 if codegen.target_has_features("avx", target) else 16, 16
+    caches = _host_caches() if target.attrs.get("mcpu") == codegen.llvm_get_system_cpu() else {}
+    # Where the chip is not at hand, assume the smallest caches that its generation came with.
+    l2_bytes = 2**20 if vector_bytes == 64 else 2**18
+    return Cpu(vector_bytes, registers, cores, caches.get(1, 2**15), caches.get(2, l2_bytes))
+
+
+def _architecture(target: Target) -> str:
+    return str(target.attrs.get("mtriple") or codegen.llvm_get_system_triple()).split("-")[0]
+
+
+def _cores(target: Target) -> int:
+    return max(1, int(target.attrs.get("num-cores", 0)) or thread_count())
+
+
+def _host_caches() -> dict[int, int]:
+    """Data cache bytes by level."""
+    sizes = {}
+    for folder in Path(os.sep, "sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            kind, level, size = (
+                (folder / f).read_text().strip() for f in ("type", "level", "size")
+            )
+            if kind != "Instruction" and int(size.removesuffix("K")) > 0:
+                sizes[int(level)] = int(size.removesuffix("K")) * 1024
+        except (OSError, ValueError):
+            continue
+    return sizes

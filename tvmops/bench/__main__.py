@@ -1,0 +1,104 @@
+"""Times tvmops beside each installed peer, on real layer shapes. Every output is checked first."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tvmops import _cli as cli
+from tvmops._suites import SUITES
+from tvmops.bench import _report as report
+from tvmops.bench._run import entrants, run_suite
+
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m tvmops.bench", description=__doc__)
+    add = parser.add_argument
+    add("--suite", action="append", choices=SUITES, help="may be repeated (default: all)")
+    add("--row", metavar="TEXT", help="only the rows whose label holds TEXT")
+    add("--rounds", type=cli.positive_int, default=3, help="turns for each contender (default: 3)")
+    add("--round-time", type=cli.seconds, default=0.2, metavar="TIME", help="(default: 0.2s)")
+    add("--no-peers", action="store_true", help="act as if no peer were installed")
+    add(
+        "--json", nargs="?", const="-", type=cli.output_file, metavar="FILE",
+        help="write the results as JSON to FILE, or else to standard output",
+    )  # fmt: skip
+    add("--chart", type=cli.output_file, metavar="FILE", help="draw them as PNG, SVG or PDF")
+    options = parser.parse_args(argv)
+    if options.chart and options.chart.suffix not in _CHART_SUFFIXES:
+        parser.error(
+            f"--chart: expected a name ending in one of {_CHART_SUFFIXES}, got {options.chart}"
+        )
+    if options.chart and not importlib.util.find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib: install it, or tvmops's 'bench' extra")
+    names = dict.fromkeys(options.suite or SUITES)
+    options.rows = {name: cli.matching(SUITES[name].rows, options.row) for name in names}
+    if not any(options.rows.values()):
+        labels = [row.label for name in names for row in SUITES[name].rows]
+        parser.error(f"--row: expected part of one of {labels}, got {options.row!r}")
+    return options
+
+
+def _measure(options: argparse.Namespace) -> dict[str, Any]:
+    device = "cpu"
+    chosen = {
+        name: entrants(SUITES[name], device, peers=not options.no_peers)
+        for name, rows in options.rows.items()
+        if rows
+    }
+    machine = report.machine([c for contenders in chosen.values() for c in contenders], device)
+    print(", ".join(f"{key}: {value}" for key, value in machine.items() if key != "versions"))
+    print(", ".join(f"{package} {version}" for package, version in machine["versions"].items()))
+    suites = {}
+    for name, contenders in chosen.items():
+        table = report.Table(name, [row.label for row in options.rows[name]], contenders)
+        print(f"\n{table.head()}", flush=True)
+        rows = []
+        for result in run_suite(
+            SUITES[name], options.rows[name], contenders, device, options.rounds, options.round_time
+        ):
+            rows.append(report.row_data(result, contenders))
+            print(table.row(rows[-1]), flush=True)
+        summary = report.summary(rows, contenders)
+        print("", *report.summary_lines(summary), sep="\n")
+        for row in rows:
+            for contender, error in row["errors"].items():
+                print(f"{contender} failed on {row['label']}: {error}", file=sys.stderr)
+        roles = {contender.name: contender.role for contender in contenders}
+        suites[name] = {"roles": roles, "rows": rows, "summary": summary}
+    return {"machine": machine, "suites": suites}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parse(argv)
+    json_to_stdout = options.json == Path("-")
+    with contextlib.redirect_stdout(sys.stderr if json_to_stdout else sys.stdout):
+        results = _measure(options)
+    for path in filter(None, (options.json, options.chart)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if json_to_stdout:
+        print(json.dumps(results, indent=1))
+    elif options.json:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+    if options.chart:
+        from tvmops.bench._chart import draw
+
+        draw(results, options.chart)
+    suites = results["suites"].values()
+    failed = [s["roles"][name] for s in suites for row in s["rows"] for name in row["errors"]]
+    return int("ours" in failed)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

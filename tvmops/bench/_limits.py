@@ -1,0 +1,65 @@
+"""What this CPU can do at best: its rate of multiply-adds, and its rate of copying."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import s_tir, te
+
+from tvmops._target import cpu_of, host_target
+from tvmops._timing import time_calls, wait_until_idle
+
+_SECONDS = 0.15
+
+
+@functools.cache
+def fma_peak() -> float:
+    """FLOP/s in float32, with every core adding into registers."""
+    cpu = cpu_of(host_target())
+    lanes, vectors, depth, rounds = cpu.lanes("float32"), cpu.registers * 3 // 4, 64, 8000
+    x = te.placeholder((vectors // 2, depth), name="x")
+    y = te.placeholder((depth, 2 * lanes), name="y")
+    again, k = te.reduce_axis((0, rounds)), te.reduce_axis((0, depth))
+    shape = (cpu.cores, vectors // 2, 2 * lanes)
+    out = te.compute(shape, lambda c, i, j: te.sum(x(i, k) * y(k, j), axis=[again, k]), name="out")
+    sch = s_tir.Schedule(te.create_prim_func([x, y, out]))
+    core, row, lane, outer, inner = sch.get_loops("out")
+    sch.reorder(outer, inner, row, lane)
+    sch.reverse_compute_at(sch.cache_write("out", 0, "local"), core)
+    sch.parallel(core)
+    sch.unroll(row)
+    sch.vectorize(lane)
+    sch.decompose_reduction("out", outer)
+    flops = 2 * cpu.cores * vectors * lanes * depth * rounds
+    return flops / min(_time(sch, [x, y, out]))
+
+
+def copy_rate(total_bytes: int) -> float:
+    """Bytes read plus bytes written a second, for a copy that touches `total_bytes` in all."""
+    cores = cpu_of(host_target()).cores
+    shape = (cores, max(1, total_bytes // (8 * cores * 64)), 64)
+    source = te.placeholder(shape, name="source")
+    out = te.compute(shape, lambda *index: source(*index), name="out")
+    sch = s_tir.Schedule(te.create_prim_func([source, out]))
+    core, _, lane = sch.get_loops("out")
+    sch.parallel(core)
+    sch.vectorize(lane)
+    return float(8 * np.prod(shape)) / statistics.median(_time(sch, [source, out]))
+
+
+def limit_seconds(flops: int, total_bytes: int) -> float:
+    return max(flops / fma_peak(), total_bytes / copy_rate(total_bytes))
+
+
+def _time(sch: s_tir.Schedule, tensors: list[Any]) -> list[float]:
+    function = tvm.tirx.build(sch.mod, host_target())["main"]
+    rng = np.random.default_rng(0)
+    arrays = [tvm.runtime.tensor(rng.random(tuple(map(int, t.shape)), np.float32)) for t in tensors]
+    time_calls(lambda: function(*arrays), _SECONDS / 2)
+    times = time_calls(lambda: function(*arrays), _SECONDS, least=3)
+    wait_until_idle()
+    return times

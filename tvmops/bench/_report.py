@@ -1,0 +1,116 @@
+"""A benchmark's results as plain data and as a table."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tvmops
+from tvmops._suites._suite import Contender
+from tvmops.bench import _limits
+from tvmops.bench._run import RowResult
+
+US = "tvmops"
+
+
+def machine(contenders: Sequence[Contender], device: str) -> dict[str, Any]:
+    target = tvmops.host_target()
+    packages = dict.fromkeys(["apache-tvm", *(p for c in contenders for p in c.packages)])
+    facts = {
+        "cpu": f"{_cpu_name()} ({target.attrs['mcpu']})",
+        "threads": int(target.attrs["num-cores"]),
+        "versions": {US: tvmops.__version__} | {name: _version(name) for name in packages},
+    }
+    if device == "cpu":
+        facts["fma_peak_gflops"] = round(_limits.fma_peak() / 1e9)
+    return facts
+
+
+def row_data(result: RowResult, contenders: Sequence[Contender]) -> dict[str, Any]:
+    rivals = [result.seconds.get(c.name) for c in contenders if c.role in ("peer", "stand-in")]
+    fastest = min(filter(None, rivals), default=None)
+    ours = result.seconds.get(US)
+    return {
+        "label": result.label,
+        "flops": result.flops,
+        "limit_ms": result.limit and result.limit * 1e3,
+        "ms": {
+            c.name: result.seconds[c.name] * 1e3 for c in contenders if c.name in result.seconds
+        },
+        "speedup": fastest / ours if fastest and ours else None,
+        "errors": result.errors,
+    }
+
+
+def summary(rows: Sequence[dict[str, Any]], contenders: Sequence[Contender]) -> dict[str, Any]:
+    """Other times over ours, for the fastest peer of each row and for each contender."""
+    ratios = {"fastest peer": {row["label"]: row["speedup"] for row in rows if row["speedup"]}}
+    for name in (c.name for c in contenders if c.name != US):
+        timed = (row for row in rows if {US, name} <= set(row["ms"]))
+        ratios[name] = {row["label"]: row["ms"][name] / row["ms"][US] for row in timed}
+    return {
+        name: {
+            "geometric_mean": statistics.geometric_mean(by_row.values()),
+            "least": min(by_row.values()),
+            "least_row": min(by_row, key=by_row.__getitem__),
+            "most": max(by_row.values()),
+            "rows": len(by_row),
+        }
+        for name, by_row in ratios.items()
+        if by_row
+    }
+
+
+class Table:
+    """Markdown, a line at a time, so that rows show as they are measured."""
+
+    def __init__(self, title: str, labels: Sequence[str], contenders: Sequence[Contender]) -> None:
+        self._names = [contender.name for contender in contenders]
+        self._heads = [f"{title} (ms)", *self._names, "limit", "speed-up"]
+        self._widths = [max(7, len(head)) for head in self._heads]
+        self._widths[0] = max(self._widths[0], *map(len, labels))
+
+    def head(self) -> str:
+        rules = ["-" * self._widths[0], *("-" * (width - 1) + ":" for width in self._widths[1:])]
+        return f"{self._line(self._heads)}\n{self._line(rules)}"
+
+    def row(self, row: dict[str, Any]) -> str:
+        times = [
+            _figure(row["ms"][name]) if name in row["ms"] else "failed" for name in self._names
+        ]
+        speedup = f"{row['speedup']:.2f}x" if row["speedup"] else "-"
+        return self._line([row["label"], *times, _figure(row["limit_ms"]), speedup])
+
+    def _line(self, cells: Sequence[str]) -> str:
+        padded = [cell.rjust(width) for cell, width in zip(cells, self._widths, strict=True)]
+        return "| " + " | ".join([cells[0].ljust(self._widths[0]), *padded[1:]]) + " |"
+
+
+def summary_lines(ratios: dict[str, Any]) -> list[str]:
+    return [
+        f"{name} / {US}: {ratio['geometric_mean']:.2f}x in geometric mean over {ratio['rows']} "
+        f"rows, from {ratio['least']:.2f}x ({ratio['least_row']}) to {ratio['most']:.2f}x"
+        for name, ratio in ratios.items()
+    ]
+
+
+def _figure(ms: float | None) -> str:
+    return "-" if ms is None else f"{ms:.0f}" if ms >= 100 else f"{ms:#.3g}"
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:  # installed under another name
+        return "unknown"
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()

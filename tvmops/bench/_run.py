@@ -1,0 +1,115 @@
+"""Times a suite: each contender in its own process, on the same inputs, in alternating rounds."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tvmops._suites._suite import Contender, Row, Suite
+from tvmops._table import OPERATORS
+from tvmops._threads import thread_count
+from tvmops._worker import Worker, WorkerError
+from tvmops.bench import _contestant, _limits
+
+# Beyond this a stand-in is timed once, by the call that checks it.
+_SLOW_SECONDS = 0.5
+
+
+@dataclass
+class RowResult:
+    label: str
+    flops: int = 0
+    limit: float | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+
+
+def entrants(suite: Suite, device: str, peers: bool = True) -> list[Contender]:
+    """The contenders that can run here; stand-ins only where no peer can."""
+    present = [
+        contender
+        for contender in suite.contenders
+        if device in contender.devices
+        and all(importlib.util.find_spec(package) for package in contender.packages)
+        and (peers or not contender.packages)
+    ]
+    has_peer = any(contender.role == "peer" for contender in present)
+    return [contender for contender in present if not (has_peer and contender.role == "stand-in")]
+
+
+def run_suite(
+    suite: Suite,
+    rows: Sequence[Row],
+    contenders: Sequence[Contender],
+    device: str,
+    rounds: int,
+    seconds: float,
+) -> Iterator[RowResult]:
+    with contextlib.ExitStack() as stack:
+        workers = {c.name: stack.enter_context(_worker(c, device)) for c in contenders}
+        for row in rows:
+            result = RowResult(row.label)
+            timed = _prepare(suite, row, contenders, workers, device, result)
+            medians: dict[str, list[list[float]]] = {name: [] for name in timed}
+            for name in timed * rounds:
+                try:
+                    if name not in result.errors:
+                        medians[name].append(workers[name].call(_contestant.one_round, seconds))
+                except WorkerError as error:
+                    result.errors[name] = str(error)
+            for name in set(timed) - set(result.errors):
+                result.seconds[name] = min(map(statistics.median, zip(*medians[name], strict=True)))
+            yield result
+
+
+def _worker(contender: Contender, device: str) -> contextlib.closing[Worker]:
+    environment = {"TVM_NUM_THREADS": str(thread_count())}
+    if "torch" in contender.packages:
+        return contextlib.closing(
+            Worker(environment={**environment, "OMP_PROC_BIND": "true"}, without=())
+        )
+    return contextlib.closing(
+        Worker(environment=environment, without=("torch",) if device == "cpu" else ())
+    )
+
+
+def _prepare(
+    suite: Suite,
+    row: Row,
+    contenders: Sequence[Contender],
+    workers: dict[str, Worker],
+    device: str,
+    result: RowResult,
+) -> list[str]:
+    """Hands out the row and fills in its limit. Returns those who are to be timed in rounds."""
+    last, first = (OPERATORS[name] for name in (suite.channels_last, suite.channels_first))
+    workloads = {False: last.workload(**row.sizes), True: first.workload(**row.sizes)}
+    arrays = {False: last.inputs(workloads[False], np.random.default_rng(0), **row.hints)}
+    arrays[True] = [np.ascontiguousarray(array) for array in suite.to_channels_first(arrays[False])]
+    expected = {False: workloads[False].call(last.reference, arrays[False])}
+    expected[True] = expected[False] if last is first else np.moveaxis(expected[False], -1, 1)
+
+    result.flops = last.problem(workloads[False]).flops
+    if device == "cpu":
+        moved = sum(array.nbytes for array in (*arrays[False], expected[False]))
+        result.limit = _limits.limit_seconds(result.flops, moved)
+
+    timed = []
+    for contender in contenders:
+        name, layout = contender.name, contender.channels_first
+        given = (suite.name, name, workloads[layout], arrays[layout], expected[layout], device)
+        try:
+            elapsed = workers[name].call(_contestant.prepare, *given)
+        except WorkerError as error:
+            result.errors[name] = str(error)
+            continue
+        if contender.role == "stand-in" and elapsed > _SLOW_SECONDS:
+            result.seconds[name] = elapsed
+        else:
+            timed.append(name)
+    return timed

@@ -1,0 +1,93 @@
+"""The geometry of a sliding window: stride, padding, dilation and the output's size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te
+
+from tvmops import _checks as check
+from tvmops._checks import Extent
+
+
+@dataclass(frozen=True)
+class Window:
+    """Every field has one value for each spatial axis."""
+
+    size: tuple[Extent, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    before: tuple[Extent, ...]
+    out_size: tuple[Extent, ...]
+
+    def source(self, axis: int, position: Any, tap: Any) -> Any:
+        """The input coordinate that `tap` reads for the output at `position`."""
+        return position * self.stride[axis] + tap * self.dilation[axis] - self.before[axis]
+
+
+def slide(
+    names: tuple[str, str, str],
+    size: Sequence[Extent],
+    kernel: Sequence[int],
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    *,
+    topi_same: bool,
+) -> Window:
+    """Checks a convolution's geometry. `names` are the input's, the weight's and the stride's.
+
+    With `topi_same`, "same" pads by the kernel's reach whatever the stride, as TOPI does. Without,
+    it pads just enough for an output of ceil(size / stride). The two differ only in where a
+    strided window starts.
+    """
+    data_name, weight_name, stride_name = names
+    rank = len(size)
+    strides = check.per_axis(stride_name, stride, rank)
+    dilations = check.per_axis("dilation", dilation, rank)
+    reach = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
+    if isinstance(padding, str) and padding.lower() == "same":
+        pads = [_same(*axis, topi_same) for axis in zip(size, reach, strides, strict=True)]
+    else:
+        pads = _explicit(padding, rank)
+
+    padded = [extent + before + after for extent, (before, after) in zip(size, pads, strict=True)]
+    if check.is_static(*size):
+        if min(size) < 1 or max(padded) > check.MAX_SIDE:
+            raise ValueError(
+                f"{data_name}: expected sides from 1 to {check.MAX_SIDE} with padding, "
+                f"got {tuple(size)}, padded to {tuple(padded)}"
+            )
+        if any(r > p for r, p in zip(reach, padded, strict=True)):
+            raise ValueError(
+                f"{weight_name}: expected a kernel no larger than the padded input "
+                f"{tuple(padded)}, got one that spans {tuple(reach)}"
+            )
+    out_size = tuple((p - r) // s + 1 for p, r, s in zip(padded, reach, strides, strict=True))
+    before = tuple(pad[0] for pad in pads)
+    return Window(tuple(size), tuple(kernel), strides, dilations, before, out_size)
+
+
+def _same(size: Extent, reach: int, stride: int, topi: bool) -> tuple[Extent, Extent]:
+    if topi:
+        return reach // 2, (reach - 1) // 2
+    total = reach - 1 if stride == 1 else reach - 1 - (size - 1) % stride
+    total = max(total, 0) if check.is_static(total) else te.max(total, 0)
+    return total // 2, total - total // 2
+
+
+def _explicit(padding: Any, rank: int) -> list[tuple[Extent, Extent]]:
+    if isinstance(padding, str):
+        check.one_of("padding", padding.lower(), ("valid", "same"))
+        padding = 0
+    values = check.integers("padding", padding, least=0)
+    if len(values) not in (1, rank, 2 * rank):
+        raise ValueError(
+            f"padding: expected an integer, {rank} or {2 * rank} of them, 'valid' or 'same', "
+            f"got {padding!r}"
+        )
+    flat = values * (2 * rank // len(values))
+    return list(zip(flat[:rank], flat[rank:], strict=True))

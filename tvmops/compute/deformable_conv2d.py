@@ -1,0 +1,295 @@
+"""Deformable convolution, versions 1 and 2.
+
+    out[n, o, y, x] = bias[o] + sum over c, i, j of
+        kernel[o, c, i, j] * mask[n, g, i, j, y, x] * bilinear(data[n, c], at (y', x'))
+
+    y' = y * stride + i * dilation - padding + offset[n, g, i, j, 0, y, x], and likewise x',
+
+where c runs over the input channels of o's group, and g is c's offset group.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import te, tirx
+
+from tvmops import _checks as check
+from tvmops._checks import Extent, Shaped
+from tvmops.compute._problem import Definition, accumulator_type, arrange, by_axis, call_attrs
+from tvmops.compute._window import Window, slide
+
+CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
+
+
+@dataclass(frozen=True)
+class Deformable:
+    """A checked deformable convolution, and the formulas that all its schedules share."""
+
+    layout: str
+    batch: Extent
+    channels: int
+    out_channels: int
+    window: Window
+    groups: int
+    offset_groups: int
+    dtype: str
+    out_dtype: str
+    border: str = field(compare=False)
+    kernel_layout: str = field(compare=False)
+
+    @property
+    def name(self) -> str:
+        return f"deformable_conv2d_{self.layout.lower()}"
+
+    @property
+    def out_shape(self) -> tuple[Extent, ...]:
+        height, width = self.window.out_size
+        return arrange(self.layout, N=self.batch, C=self.out_channels, H=height, W=width)
+
+    @property
+    def operand_shapes(self) -> dict[str, tuple[Extent, ...]]:
+        (kernel_h, kernel_w), slots = self.window.kernel, self.offset_groups * self.taps
+
+        def image(channels: int, size: Sequence[Extent]) -> tuple[Extent, ...]:
+            return arrange(self.layout, N=self.batch, C=channels, H=size[0], W=size[1])
+
+        return {
+            "data": image(self.channels, self.window.size),
+            "offset": image(2 * slots, self.window.out_size),
+            "kernel": arrange(
+                self.kernel_layout, O=self.out_channels, I=self.group_inputs, H=kernel_h, W=kernel_w
+            ),
+            "mask": image(slots, self.window.out_size),
+            "bias": (self.out_channels,),
+        }
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.out_shape) * self.taps * self.group_inputs
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.window.kernel)
+
+    @property
+    def group_inputs(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def offset_channels(self) -> int:
+        """How many input channels share an offset."""
+        return self.channels // self.offset_groups
+
+    @property
+    def accumulator(self) -> str:
+        return accumulator_type(self.dtype, self.out_dtype)
+
+    def weight_index(self, output: Any, channel: Any, tap: Any) -> tuple[Any, ...]:
+        width = self.window.kernel[1]
+        return arrange(self.kernel_layout, O=output, I=channel, H=tap // width, W=tap % width)
+
+    def position(self, axis: int, grid: Any, offset: Any) -> Any:
+        """Where a tap samples along `axis`; -2 stands for anywhere off the map, and for NaN."""
+        real = self.accumulator
+        at = tirx.Cast(real, grid) + offset.astype(real)
+        begun = at >= 0 if self.border == "topi" else at > -1
+        inside = tirx.all(begun, at < tirx.Cast(real, self.window.size[axis]))
+        return tirx.Select(inside, at, tirx.const(-2, real))
+
+    def corner_index(self, axis: int, position: Any, side: int) -> Any:
+        """The row or column before (`side` 0) or after (1) `position`, held within the map."""
+        index = te.floor(position).astype("int32") + side
+        return te.max(te.min(index, self.window.size[axis] - 1), 0)
+
+    def corner_weight(self, positions: Sequence[Any], corner: Sequence[int], mask: Any) -> Any:
+        """A corner's share of a sample, mask included; zero for a corner off the map."""
+        zero = tirx.const(0, self.accumulator)
+        shares = []
+        for position, side, size in zip(positions, corner, self.window.size, strict=True):
+            index = te.floor(position).astype("int32") + side
+            fraction = position - te.floor(position)
+            share = fraction if side else 1 - fraction
+            shares.append(tirx.Select(tirx.all(index >= 0, index < size), share, zero))
+        weight = shares[0] * shares[1]
+        if mask is None:
+            return weight
+        return tirx.Select(weight.equal(zero), zero, weight * mask.astype(self.accumulator))
+
+    def blend(self, weights: Sequence[Any], values: Sequence[Any]) -> Any:
+        """A sample from its corners. One of zero weight adds nothing, even if it is infinite."""
+        zero = tirx.const(0, self.accumulator)
+        terms = (
+            weight * tirx.Select(weight.equal(zero), zero, value.astype(self.accumulator))
+            for weight, value in zip(weights, values, strict=True)
+        )
+        return functools.reduce(operator.add, terms)
+
+
+def describe(
+    layout: str,
+    data: Shaped,
+    offset: Shaped,
+    kernel: Shaped,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    deformable_groups: int,
+    groups: int,
+    out_dtype: str | None = None,
+    *,
+    mask: Shaped | None = None,
+    bias: Shaped | None = None,
+    border: str = "topi",
+    kernel_layout: str | None = None,
+    names: tuple[str, str, str] = ("data", "kernel", "strides"),
+) -> Deformable:
+    """Checks a call. `names` are what the caller knows the input, the weight and the stride as."""
+    data_name, kernel_name, _ = names
+    if kernel_layout is None:
+        kernel_layout = "OIHW" if layout == "NCHW" else "HWIO"
+    check.one_of("kernel_layout", kernel_layout, ("OIHW", "HWIO"))
+    check.one_of("border", border, ("zeros", "topi"))
+    data_shape = check.tensor_shape(data_name, data, layout)
+    kernel_shape = check.tensor_shape(kernel_name, kernel, kernel_layout)
+    x, w = by_axis(layout, data_shape), by_axis(kernel_layout, kernel_shape)
+    check.fixed(data_name, data_shape, channels=x["C"])
+    check.fixed(
+        kernel_name, kernel_shape, outputs=w["O"], inputs=w["I"], height=w["H"], width=w["W"]
+    )
+
+    groups = check.integer("groups", groups)
+    offset_groups = check.integer("deformable_groups", deformable_groups)
+    check.divides("groups", groups, x["C"], f"channels of {data_name}")
+    check.divides("groups", groups, w["O"], f"output channels of {kernel_name}")
+    check.divides("deformable_groups", offset_groups, x["C"], f"channels of {data_name}")
+    size, extent = (x["H"], x["W"]), (w["H"], w["W"])
+    window = slide(names, size, extent, strides, padding, dilation, topi_same=True)
+    shapes = {"kernel": kernel_shape, "offset": check.tensor_shape("offset", offset, layout)}
+    if mask is not None:
+        shapes["mask"] = check.tensor_shape("mask", mask, layout)
+    if bias is not None:
+        shapes["bias"] = check.tensor_shape("bias", bias, "O")
+
+    operands = {data_name: data, "offset": offset, kernel_name: kernel, "mask": mask, "bias": bias}
+    dtype = check.same_type(**operands)
+    out_dtype = dtype if out_dtype is None else check.float_type("out_dtype", out_dtype)
+    problem = Deformable(
+        layout, x["N"], x["C"], w["O"], window, groups, offset_groups, dtype, out_dtype, border,
+        kernel_layout,
+    )  # fmt: skip
+    reasons = {
+        "kernel": f"{kernel_layout}, for {x['C']} channels and groups={groups}",
+        "offset": f"{layout}: two values a tap and offset group at each output pixel",
+        "mask": f"{layout}: one value a tap and offset group at each output pixel",
+        "bias": "one value an output channel",
+    }
+    for key, shape in shapes.items():
+        name = kernel_name if key == "kernel" else key
+        check.shape_is(name, shape, problem.operand_shapes[key], reasons[key])
+    check.within_limit("the output", problem.out_shape)
+    return problem
+
+
+def deformable_conv2d_nchw(
+    data: te.Tensor,
+    offset: te.Tensor,
+    kernel: te.Tensor,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    deformable_groups: int,
+    groups: int,
+    out_dtype: str | None = None,
+    *,
+    mask: te.Tensor | None = None,
+    bias: te.Tensor | None = None,
+    border: str = "topi",
+    kernel_layout: str = "OIHW",
+) -> te.Tensor:
+    """Deformable convolution with `data`, `offset`, `mask` and the result in NCHW.
+
+    The positional arguments are TOPI's. So is the default `border`, which samples 0 at any negative
+    coordinate: a model trained with torchvision or mmcv needs `border="zeros"`.
+    """
+    return _convolve("NCHW", **locals())
+
+
+def deformable_conv2d_nhwc(
+    data: te.Tensor,
+    offset: te.Tensor,
+    kernel: te.Tensor,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    deformable_groups: int,
+    groups: int,
+    out_dtype: str | None = None,
+    *,
+    mask: te.Tensor | None = None,
+    bias: te.Tensor | None = None,
+    border: str = "topi",
+    kernel_layout: str = "HWIO",
+) -> te.Tensor:
+    """`deformable_conv2d_nchw` with `data`, `offset`, `mask` and the result in NHWC."""
+    return _convolve("NHWC", **locals())
+
+
+def _convolve(layout: str, **arguments: Any) -> te.Tensor:
+    problem = describe(layout, **arguments)
+    operands = {key: arguments.pop(key) for key in ("data", "offset", "kernel", "mask", "bias")}
+    data, offset, kernel, mask, bias = operands.values()
+    real, kernel_width = problem.accumulator, problem.window.kernel[1]
+
+    def sample(n: Any, y: Any, x: Any, tap: Any, channel: Any) -> Any:
+        def read(tensor: te.Tensor, c: Any, row: Any = y, column: Any = x) -> Any:
+            return tensor(*arrange(layout, N=n, C=c, H=row, W=column))
+
+        slot = channel // problem.offset_channels * problem.taps + tap
+        grid = (
+            problem.window.source(0, y, tap // kernel_width),
+            problem.window.source(1, x, tap % kernel_width),
+        )
+        at = [problem.position(axis, grid[axis], read(offset, 2 * slot + axis)) for axis in (0, 1)]
+        scale = None if mask is None else read(mask, slot)
+        return problem.blend(
+            [problem.corner_weight(at, corner, scale) for corner in CORNERS],
+            [read(data, channel, *map(problem.corner_index, (0, 1), at, c)) for c in CORNERS],
+        )
+
+    columns_shape = (problem.batch, *problem.window.out_size, problem.taps, problem.channels)
+    columns = te.compute(columns_shape, sample, name="columns")
+
+    def product(*index: Any) -> Any:
+        at = by_axis(layout, index)
+        tap = te.reduce_axis((0, problem.taps), "tap")
+        c = te.reduce_axis((0, problem.group_inputs), "c")
+        channel = at["C"] // problem.group_outputs * problem.group_inputs + c
+        weight = kernel(*problem.weight_index(at["C"], c, tap)).astype(real)
+        return te.sum(columns(at["N"], at["H"], at["W"], tap, channel) * weight, axis=[tap, c])
+
+    sums = te.compute(problem.out_shape, product, name="sums")
+
+    def finish(*index: Any) -> Any:
+        value = sums(*index)
+        if bias is not None:
+            value += bias(by_axis(layout, index)["C"]).astype(real)
+        return value.astype(problem.out_dtype)
+
+    if arguments["out_dtype"] is not None:
+        arguments["out_dtype"] = problem.out_dtype
+    attrs = call_attrs(problem.name, operands, arguments)
+    return te.compute(problem.out_shape, finish, name=problem.name, attrs=attrs)
+
+
+NCHW = Definition(deformable_conv2d_nchw, functools.partial(describe, "NCHW"))
+NHWC = Definition(deformable_conv2d_nhwc, functools.partial(describe, "NHWC"))

@@ -1,0 +1,74 @@
+"""Deformable convolution on arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvmops import _checks as check
+from tvmops._workload import Workload
+from tvmops.compute._problem import by_axis
+from tvmops.compute.deformable_conv2d import describe
+from tvmops.ops._call import Specs, any_size, given, run
+
+
+def deform_conv2d(
+    x: Any,
+    offset: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    mask: Any = None,
+    *,
+    layout: str = "NCHW",
+    border: str = "zeros",
+) -> Any:
+    """Deformable convolution; with a `mask`, its second version. The defaults are torchvision's.
+
+    `x`, `offset`, `mask` and the result are in `layout`, "NCHW" or "NHWC". `weight` is OIHW in
+    both, or the result of `pack_weight`. The numbers of groups and of offset groups follow from
+    the shapes. `border="topi"` samples 0 at any negative coordinate instead of fading to it.
+    """
+    arrays = {"x": x, "offset": offset, "weight": weight, **given(mask=mask, bias=bias)}
+    return run(_translate, arrays, stride, padding, dilation, layout, border)
+
+
+def _translate(
+    specs: Specs, stride: Any, padding: Any, dilation: Any, layout: str, border: str
+) -> tuple[Workload, Workload]:
+    check.one_of("layout", layout, ("NCHW", "NHWC"))
+    x, offset, weight = specs["x"], specs["offset"], specs["weight"]
+    channels = by_axis(layout, check.tensor_shape("x", x, layout))["C"]
+    offset_channels = by_axis(layout, check.tensor_shape("offset", offset, layout))["C"]
+    outputs, inputs, height, width = check.tensor_shape("weight", weight, "OIHW")
+    check.fixed("x", x.shape, channels=channels)
+    check.fixed("weight", weight.shape, outputs=outputs, inputs=inputs, height=height, width=width)
+    groups, spare = divmod(channels, inputs)
+    if spare or outputs % groups:
+        raise ValueError(
+            f"weight: expected the shape (groups * outputs a group, {channels} / groups, height, "
+            f"width) for the {channels} channels of x, got {weight.shape}"
+        )
+    offset_groups, spare = divmod(offset_channels, 2 * height * width)
+    if spare or not offset_groups or channels % offset_groups:
+        raise ValueError(
+            f"offset: expected 2 * {height} * {width} channels for each offset group, and a number "
+            f"of groups that divides the {channels} channels of x, got {offset_channels} channels "
+            f"in the {layout} shape {offset.shape}"
+        )
+
+    optional = {name: specs[name] for name in ("mask", "bias") if name in specs}
+    kwargs = {**optional, "border": border, "kernel_layout": "OIHW"}
+    geometry = (stride, padding, dilation, offset_groups, groups)
+    problem = describe(
+        layout, x, offset, weight, *geometry, **kwargs, names=("x", "weight", "stride")
+    )
+    if not isinstance(padding, str):
+        padding = check.integers("padding", padding, least=0)
+    window = problem.window
+    args = (x, offset, weight, window.stride, padding, window.dilation, offset_groups, groups)
+    workload = Workload(problem.name, args, kwargs)
+    general = [any_size(x, layout), any_size(offset, layout, "out_"), weight]
+    general += [any_size(s, layout, "out_") if k == "mask" else s for k, s in optional.items()]
+    return workload, workload.with_tensors(general)

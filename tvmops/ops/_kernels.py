@@ -1,0 +1,62 @@
+"""Which kernel serves a call, and compiling it on first use.
+
+The first sizes that a layer sees get kernels of their own, as does any size with a tuning record.
+After that, one kernel with run-time batch and image sizes serves all the rest.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+from dataclasses import dataclass
+
+import tvm_ffi
+from tvm.target import Target
+
+from tvmops import _cache as cache
+from tvmops._build import Packing, build
+from tvmops._table import OPERATORS
+from tvmops._workload import Workload
+from tvmops.schedule._knobs import Config
+
+_SIZED_KERNELS = 2
+
+
+@dataclass(frozen=True)
+class Kernel:
+    main: tvm_ffi.Function
+    pack: tvm_ffi.Function | None
+    packing: Packing | None
+    module: tvm_ffi.Module
+    """Owns the code."""
+
+
+_loaded: dict[str, Kernel] = {}
+_sized: collections.Counter[str] = collections.Counter()
+_lock = threading.Lock()
+
+
+def kernel_for(workload: Workload, general: Workload, target: Target, prepacked: bool) -> Kernel:
+    """`general` is `workload` with names in place of the sizes that may change."""
+    operator = OPERATORS[workload.op]
+    tuned = operator.scheduler(target).tuned(operator.problem(workload))
+
+    def key(call: Workload, config: Config | None) -> str:
+        return cache.key_for(call.to_json(), str(target), config, prepacked)
+
+    own, shared = key(workload, tuned), key(general, None)
+    with _lock:
+        if tuned or own in _loaded or cache.holds(own):
+            sized = True
+        else:
+            sized = not (
+                shared in _loaded or cache.holds(shared) or _sized[shared] >= _SIZED_KERNELS
+            )
+            _sized[shared] += sized
+    chosen, call, config = (own, workload, tuned) if sized else (shared, general, None)
+    if chosen not in _loaded:
+        binary = cache.fetch(chosen, lambda: build(call, target, config or {}, prepacked=prepacked))
+        module = binary.load()
+        pack = module["pack"] if binary.packing else None
+        _loaded.setdefault(chosen, Kernel(module["main"], pack, binary.packing, module))
+    return _loaded[chosen]

@@ -1,0 +1,71 @@
+"""Constant weights, rearranged once instead of at every call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+
+from tvmops import _checks as check
+from tvmops._workload import TensorSpec
+from tvmops.ops._arrays import Device, Kind, kind_of, register
+from tvmops.ops._kernels import Kernel
+
+
+class PackedWeight:
+    """What `pack_weight` returns. Pass it wherever the weight would go."""
+
+    def __init__(self, weight: Any) -> None:
+        if isinstance(weight, PackedWeight):
+            raise TypeError("weight: expected a NumPy array or a DLPack tensor, got PackedWeight")
+        self._kind = kind = kind_of("weight", weight)
+        self._spec = TensorSpec(tuple(kind.signature(weight)[0]), kind.dtype(weight))
+        check.tensor_shape("weight", self._spec)
+        self._device = kind.device(weight)
+        self._values = kind.copy(weight)
+        self._layouts: dict[str, Any] = {}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
+
+    def __repr__(self) -> str:
+        return f"PackedWeight(shape={self.shape}, dtype={self._spec.dtype})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedWeight, (self._values,)
+
+    def _for_kernel(self, kernel: Kernel) -> Any:
+        assert kernel.packing is not None and kernel.pack is not None
+        packed = self._layouts.get(kernel.packing.layout)
+        if packed is None:
+            spec = kernel.packing.spec
+            packed = tvm.runtime.empty(spec.shape, spec.dtype, tvm.device(*self._device))
+            kernel.pack(self._kind.readable(self._values), packed)
+            self._layouts[kernel.packing.layout] = packed
+        return packed
+
+
+def pack_weight(weight: Any) -> PackedWeight:
+    """Takes a snapshot of a constant weight, to be put in each kernel's order once, on first use.
+
+    Later changes to `weight` do not reach it.
+    """
+    return PackedWeight(weight)
+
+
+class _Packed(Kind):
+    def signature(self, array: PackedWeight) -> tuple[Any, Any, Any]:
+        return array.shape, ("packed", array._spec.dtype), array._device
+
+    def dtype(self, array: PackedWeight) -> str:
+        return array._spec.dtype
+
+    def device(self, array: PackedWeight) -> Device:
+        return array._device
+
+    def readable(self, array: PackedWeight) -> PackedWeight:
+        return array
+
+
+register(PackedWeight, _Packed())

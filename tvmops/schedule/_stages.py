@@ -1,0 +1,292 @@
+"""The bridge between a user's tensors and the tiled stages that a schedule works on.
+
+A schedule restates its operator in stages that are shaped like its tiles, so that no hot loop has
+a remainder. Those stages read and write *views*: the same memory as the function's parameters,
+under whatever shape suits them. `Stages` hands out the views, folds the user's element-wise stages
+into the result, and at the end puts the user's signature back round the scheduled loops.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import s_tir, te, tirx
+
+from tvmops import _checks as check
+from tvmops._checks import Extent
+from tvmops.compute._problem import read_call
+from tvmops.schedule import _graph as graph
+from tvmops.schedule._interior import split_off_interiors
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor's shape as the stages see it: constants, and 32-bit variables of their own."""
+
+    shape: tuple[Extent, ...]
+    dtype: str
+
+
+class Stages:
+    def __init__(
+        self, name: str, outs: Any, args: Sequence[te.Tensor] | None, *, prepacked: bool = False
+    ) -> None:
+        outs = [outs] if isinstance(outs, te.Tensor) else outs
+        if not isinstance(outs, Sequence) or not all(isinstance(t, te.Tensor) for t in outs):
+            raise TypeError(f"outs: expected a list of TE tensors, got {outs!r}")
+        tensors = graph.upstream(outs)
+        calls = [(tensor, call) for tensor in tensors if (call := read_call(tensor))]
+        if len(outs) != 1 or [call[0] for _, call in calls] != [name]:
+            raise ValueError(
+                f"outs: expected one tensor that comes from one call of tvmops.compute.{name}, "
+                f"got {len(outs)} from {[call[0] for _, call in calls] or 'no such call'}"
+            )
+        self._out = outs[0]
+        self._result, (_, self._operands, self.options) = calls[0]
+        self._params = _parameters([t for t in tensors if graph.is_input(t)], outs, args)
+        self._views: list[tuple[te.Tensor, int]] = []
+        self._bound: dict[Any, Any] = {}
+        self._conditions: list[tuple[Any, str]] = []
+        self._sizes = {var: self._bind(var.name, var) for var in _variables(self._params)}
+        self.plain: list[str] = []
+        """Stages that run ahead of the operator and need only a simple schedule."""
+        self._prepacked = prepacked
+        self.packing: tuple[int, te.Tensor, te.Tensor] | None = None
+        """If prepacked: the weight's place among the parameters, the weight, its packed form."""
+
+    def operands(self) -> dict[str, Operand]:
+        return {key: self._operand(tensor) for key, tensor in self._operands.items()}
+
+    def has(self, operand: str) -> bool:
+        return operand in self._operands
+
+    def extent(self, name: str, value: Extent) -> Extent:
+        """Names a run-time size, since TVM's analyses cope with a variable but not a formula."""
+        if check.is_static(value) or isinstance(value, tirx.Var):
+            return value
+        return int(value) if isinstance(value, tirx.IntImm) else self._bind(name, value)
+
+    def require_shapes(self, shapes: dict[str, tuple[Extent, ...]]) -> None:
+        """Makes the function check, when it runs, the extents that could not be checked before."""
+        for key, operand in self.operands().items():
+            for axis, (given, expected) in enumerate(zip(operand.shape, shapes[key], strict=True)):
+                if not check.is_static(given, expected) and given is not expected:
+                    message = f"{key}: expected the extent {expected} on axis {axis}"
+                    self._conditions.append((tirx.EQ(*map(_int32, (given, expected))), message))
+
+    def read(self, operand: str, shape: Sequence[Extent] | None = None) -> te.Tensor:
+        """An operand, reshaped to `shape`."""
+        tensor = self._operands[operand]
+        own = self._operand(tensor).shape
+        shape = own if shape is None else shape
+        if graph.is_input(tensor):
+            return self._view(tensor, shape)
+
+        def value(*index: Any) -> Any:
+            return self._inline(tensor, _unravel(_ravel(index, shape), own), self._load)
+
+        self.plain.append(f"{operand}_{len(self.plain)}")
+        return te.compute(shape, value, name=self.plain[-1])
+
+    def packed(self, operand: str, shape: Sequence[int], value: Callable[..., Any]) -> te.Tensor:
+        """A weight rearranged by `value(weight, *index)`: at each call, or once by the caller."""
+        weight = self._operands[operand] if self._prepacked else self.read(operand)
+        stage = te.compute(shape, lambda *index: value(weight, *index), name="packed")
+        if not self._prepacked:
+            self.plain.append("packed")
+            return stage
+        self.packing = (self._parameter(weight), weight, stage)
+        parameter = te.placeholder(tuple(shape), stage.dtype, "packed")
+        self._params[self.packing[0]] = parameter
+        return self._view(parameter, shape)
+
+    def write(
+        self, shape: Sequence[Extent], value: Callable[..., Any], name: str = "out"
+    ) -> te.Tensor:
+        """The last stage: the operator's `value`, reshaped, with the user's stages applied."""
+        own = self._operand(self._out).shape
+        if not tvm.sym.Analyzer().can_prove(_same_shape(self._out.shape, self._result.shape)):
+            raise _not_element_wise(self._out)
+
+        def fused(*index: Any) -> Any:
+            result = value(*index).astype(str(self._result.dtype))
+            # Fresh variables show whether the operator is read anywhere but at this element.
+            axes = [te.var(f"i{axis}") for axis in range(len(own))]
+
+            def load(tensor: te.Tensor, at: Sequence[Any]) -> Any:
+                if graph.is_input(tensor):
+                    return self._load(tensor, at)
+                moved = [(a, i) for a, i, e in zip(at, axes, own, strict=True) if str(e) != "1"]
+                if not all(tvm.sym.Analyzer().can_prove_equal(_int32(a), i) for a, i in moved):
+                    raise _not_element_wise(self._out)
+                return result
+
+            place = dict(zip(axes, map(_int32, _unravel(_ravel(index, shape), own)), strict=True))
+            return graph.substitute(self._inline(self._out, axes, load), place)
+
+        stage = te.compute(shape, fused, name=name)
+        self._views.append((stage, self._parameter(self._out)))
+        return stage
+
+    def schedule(self) -> s_tir.Schedule:
+        """The stages made so far, as plain loops."""
+        views = [view for view, _ in self._views]
+        function = te.create_prim_func([*views, *self._bound])
+        return s_tir.Schedule(function, error_render_level="fast")
+
+    def function(self, schedule: s_tir.Schedule | None) -> tirx.PrimFunc:
+        """The scheduled loops, if there is any work, under the user's signature."""
+        limits = [
+            (_elements(t.shape) <= check.MAX_ELEMENTS, f"{t.op.name}: {_TOO_LARGE}")
+            for t in self._params
+            if not check.is_static(*check.extents_of(t))
+        ]
+        prologue = [
+            *(_assertion(*limit) for limit in limits),
+            *(tirx.Bind(var, value) for var, value in self._bound.items()),
+            *(_assertion(*condition) for condition in self._conditions),
+        ]
+        viewed = [parameter for _, parameter in self._views]
+        return _wrap("main", self._params, prologue, schedule, viewed)
+
+    def _bind(self, name: str, value: Any) -> Any:
+        var = te.var(name)
+        self._bound[var] = _int32(value)
+        return var
+
+    def _operand(self, tensor: te.Tensor) -> Operand:
+        extents = check.extents_of(tensor)
+        shape = (e if check.is_static(e) else self._inner(e) for e in extents)
+        return Operand(tuple(shape), str(tensor.dtype))
+
+    def _inner(self, extent: Any) -> Any:
+        if isinstance(extent, tirx.Var):
+            return self._sizes[extent]
+        return _int32(self._with_inner_sizes(extent))
+
+    def _with_inner_sizes(self, value: Any) -> Any:
+        sizes = {outer: inner.astype(str(outer.ty)) for outer, inner in self._sizes.items()}
+        return graph.substitute(value, sizes)
+
+    def _inline(self, tensor: te.Tensor, index: Sequence[Any], load: Any) -> Any:
+        return self._with_inner_sizes(graph.inline(tensor, index, load))
+
+    def _load(self, tensor: te.Tensor, index: Sequence[Any]) -> Any:
+        shape = [self.extent("extent", e) for e in self._operand(tensor).shape]
+        return self._view(tensor, shape)(*map(_int32, index))
+
+    def _view(self, tensor: te.Tensor, shape: Sequence[Extent]) -> te.Tensor:
+        view = te.placeholder(tuple(shape), tensor.dtype, f"{tensor.op.name}_view")
+        self._views.append((view, self._parameter(tensor)))
+        return view
+
+    def _parameter(self, tensor: te.Tensor) -> int:
+        found = graph.position(tensor, self._params)
+        assert found is not None  # `_parameters` saw to that
+        return found
+
+
+_TOO_LARGE = f"expected at most {check.MAX_ELEMENTS} elements"
+
+
+def standalone(
+    name: str, source: te.Tensor, stage: te.Tensor, plain: Callable[[s_tir.Schedule, str], None]
+) -> tirx.PrimFunc:
+    """A function of its own for one simple stage."""
+    schedule = s_tir.Schedule(te.create_prim_func([source, stage]))
+    plain(schedule, stage.op.name)
+    return _wrap(name, [source, stage], [], schedule, [0, 1])
+
+
+def _wrap(
+    name: str,
+    params: Sequence[te.Tensor],
+    prologue: Sequence[Any],
+    schedule: s_tir.Schedule | None,
+    viewed: Sequence[int],
+) -> tirx.PrimFunc:
+    """A function of `params` round `schedule`, whose tensors are views of `viewed`."""
+    buffers = [_unaligned_buffer(tensor) for tensor in params]
+    body, scratch = [*prologue, tirx.Evaluate(0)], []
+    if schedule is not None:
+        inner = split_off_interiors(schedule.mod["main"])
+        for view, index in zip(inner.params, viewed, strict=False):
+            body.append(tirx.DeclBuffer(view, data=buffers[index].data))
+        body.append(inner.body.block.body)
+        scratch = inner.body.block.alloc_buffers
+    root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*body), None, scratch)
+    function = tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root))
+    attrs = {"global_symbol": name, "s_tir": True, "tirx.noalias": True, "tirx.is_scheduled": True}
+    return function.with_attrs(attrs)
+
+
+def _parameters(
+    inputs: Sequence[te.Tensor], outs: Sequence[te.Tensor], args: Sequence[te.Tensor] | None
+) -> list[te.Tensor]:
+    needed = [*inputs, *outs]
+    if args is None:
+        return needed
+    if not all(isinstance(tensor, te.Tensor) for tensor in args):
+        raise TypeError(f"args: expected a list of TE tensors, got {args!r}")
+    missing = [t.op.name for t in needed if graph.position(t, args) is None]
+    inner = [t.op.name for t in args if not graph.is_input(t) and graph.position(t, outs) is None]
+    if missing or inner:
+        raise ValueError(
+            f"args: expected the inputs and outputs {[t.op.name for t in needed]}, "
+            f"got {[t.op.name for t in args]}"
+        )
+    return list(args)
+
+
+def _variables(tensors: Sequence[te.Tensor]) -> list[Any]:
+    extents = (extent for tensor in tensors for extent in tensor.shape)
+    return list(dict.fromkeys(extent for extent in extents if isinstance(extent, tirx.Var)))
+
+
+def _not_element_wise(out: te.Tensor) -> ValueError:
+    return ValueError(
+        f"outs: expected only element-wise stages after the operator, got {out.op.name!r}, "
+        "which moves its elements; build that as a function of its own"
+    )
+
+
+def _same_shape(a: Sequence[Any], b: Sequence[Any]) -> Any:
+    pairs = (tirx.EQ(_int32(x), _int32(y)) for x, y in zip(a, b, strict=False))
+    return tirx.all(tirx.const(len(a) == len(b), "bool"), *pairs)
+
+
+def _assertion(condition: Any, message: str) -> Any:
+    return tirx.AssertStmt(condition, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
+
+
+def _unaligned_buffer(tensor: te.Tensor) -> Any:
+    """Left to itself, TVM assumes 64-byte alignment and crashes on anything less."""
+    itemsize = tvm.DataType(str(tensor.dtype)).itemsize
+    return tirx.decl_buffer(tensor.shape, tensor.dtype, tensor.op.name, data_alignment=itemsize)
+
+
+def _elements(shape: Sequence[Any]) -> Any:
+    return math.prod(extent.astype("int64") for extent in shape)
+
+
+def _int32(value: Any) -> Any:
+    return tirx.const(value, "int32") if isinstance(value, int) else value.astype("int32")
+
+
+def _ravel(index: Sequence[Any], shape: Sequence[Extent]) -> Any:
+    flat: Any = 0
+    for i, extent in zip(index, shape, strict=True):
+        flat = flat * extent + i
+    return flat
+
+
+def _unravel(flat: Any, shape: Sequence[Extent]) -> list[Any]:
+    index = []
+    for extent in reversed(shape[1:]):
+        index.append(flat % extent)
+        flat = flat // extent
+    return [flat, *reversed(index)][: len(shape)]

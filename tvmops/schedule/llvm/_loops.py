@@ -1,0 +1,53 @@
+"""Loop transformations that the CPU schedules share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import s_tir
+
+from tvmops._target import cpu_of, host_target
+from tvmops.schedule._interior import mark_interior
+from tvmops.schedule._template import Backend
+
+
+def vectorize(sch: s_tir.Schedule, loop: Any, lanes: int, unroll: int = 4) -> None:
+    """Vectorises a loop of constant extent. A remainder becomes one shorter vector."""
+    extent = int(sch.get(loop).extent)
+    if extent <= lanes or (extent % lanes and extent <= unroll * lanes):
+        sch.vectorize(loop)
+        return
+    if extent % lanes:
+        loop, rest = sch.loop_partition(loop, [extent - extent % lanes, None])
+        sch.vectorize(rest)
+    outer, inner = sch.split(loop, [None, lanes])
+    sch.vectorize(inner)
+    if extent <= unroll * lanes:
+        sch.unroll(outer)
+
+
+def parallel(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
+    sch.parallel(sch.fuse(*loops) if len(loops) > 1 else loops[0])
+
+
+def transpose(sch: s_tir.Schedule, name: str, lanes: int) -> None:
+    """Schedules a stage (batch, row, column) that reads (batch, column, row), in squares."""
+    batch, row, column = sch.get_loops(name)
+    width = min(lanes, int(sch.get(column).extent))
+    band, strip, row = sch.split(row, [None, 4, 16])
+    square, lane = sch.split(column, [None, width])
+    sch.reorder(band, square, strip, row, lane)
+    parallel(sch, [batch, band])
+    sch.vectorize(lane)
+    mark_interior(sch, row)
+
+
+def schedule_plain(sch: s_tir.Schedule, name: str) -> None:
+    """Threads over all but the last axis, which LLVM vectorises where it can."""
+    loops = list(sch.get_loops(name))
+    if loops:
+        parallel(sch, loops[:-1] or loops)
+
+
+BACKEND = Backend("llvm", host_target, cpu_of, schedule_plain)

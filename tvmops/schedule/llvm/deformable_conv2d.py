@@ -1,0 +1,282 @@
+"""Deformable convolution on a CPU: a matrix product whose left side is sampled into cache.
+
+A thread takes a *tile* of output pixels and walks the reduction in *steps* of a few taps and
+channels. In each step it
+
+1. works out every pixel's four corners and their weights once, for all the channels that share them;
+2. samples the tile's columns with vector loads along channels, into a buffer that stays in cache;
+3. multiplies them by packed weights, a *block* of pixels and output channels at a time, in registers.
+
+So the column matrix never exists, and nearly all the time goes into fused multiply-adds. Step 2 needs
+channels last, so an NCHW input is transposed first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from tvmops._target import Cpu
+from tvmops.compute.deformable_conv2d import CORNERS, Deformable
+from tvmops.schedule._interior import mark_interior
+from tvmops.schedule._knobs import Config
+from tvmops.schedule._stages import Stages
+from tvmops.schedule._template import Template
+from tvmops.schedule._tiling import ceil_div, largest_divisor, pick, place
+from tvmops.schedule.llvm import _loops as loops
+from tvmops.schedule.llvm._deformable_sizes import Sizes, default, space
+
+
+@dataclass
+class _Tiled:
+    """The stages. Those inside a tile lead with the axes (image, tile, output split)."""
+
+    stages: Stages
+    problem: Deformable
+    sizes: Sizes
+
+    def __post_init__(self) -> None:
+        window, extent = self.problem.window, self.stages.extent
+        self.channels_last = self.problem.layout == "NHWC"
+        self.pixels = extent("pixels", math.prod(window.out_size))
+        tiles = extent("tiles", ceil_div(self.pixels, self.sizes.tile))
+        self.bits = self.problem.accumulator.replace("float", "int")
+        self.tiles = (self.problem.batch, tiles, self.sizes.splits)
+
+    def per_pixel(self, operand: str, channels: int) -> Callable[..., Any]:
+        """Reads offsets or masks. Pixels past the last repeat it; their results go unused."""
+        batch, pixels = self.problem.batch, self.pixels
+        shape = (batch, pixels, channels) if self.channels_last else (batch, channels, pixels)
+        view = self.stages.read(operand, shape)
+
+        def read(n: Any, t: Any, p: Any, channel: Any) -> Any:
+            pixel = t * self.sizes.tile + p
+            inside, last = (
+                view(n, at, channel) if self.channels_last else view(n, channel, at)
+                for at in (pixel, te.min(pixel, pixels - 1))
+            )
+            return tirx.if_then_else((t + 1) * self.sizes.tile <= pixels, inside, last)
+
+        return read
+
+    def positions(self) -> te.Tensor:
+        """For each tap and run of channels in a step: every pixel's y, x and mask."""
+        problem, sizes, window = self.problem, self.sizes, self.problem.window
+        slots = problem.offset_groups * problem.taps
+        offset = self.per_pixel("offset", 2 * slots)
+        mask = self.per_pixel("mask", slots) if self.stages.has("mask") else None
+        width = self.stages.extent("out_width", window.out_size[1])
+
+        def coordinate(n: Any, t: Any, s: Any, axis: Any, p: Any) -> Any:
+            pixel = t * sizes.tile + p
+            return pick(axis, [pixel // width, pixel % width])
+
+        grid = te.compute((*self.tiles, 2, sizes.tile), coordinate, name="grid")
+
+        def position(n: Any, t: Any, s: Any, step: Any, k: Any, run: Any, i: Any, p: Any) -> Any:
+            tap = sizes.tap(step, k)
+            group = sizes.channel(step, run * sizes.run) // problem.offset_channels
+            slot = group * problem.taps + tap
+            values = [
+                problem.position(
+                    axis,
+                    window.source(axis, grid(n, t, s, axis, p), along),
+                    offset(n, t, p, 2 * slot + axis),
+                )
+                for axis, along in enumerate((tap // window.kernel[1], tap % window.kernel[1]))
+            ]
+            if mask is not None:
+                values.append(mask(n, t, p, slot).astype(problem.accumulator))
+            return pick(i, values)
+
+        runs = (*self.tiles, sizes.steps, sizes.step_taps, sizes.row // sizes.run)
+        return te.compute((*runs, 3 if mask else 2, sizes.tile), position, name="positions")
+
+    def corners(self) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
+        """Where in the image each corner's channels start, its weight, and the bits to keep of it.
+
+        A corner of zero weight keeps no bits, so that an infinity there does not turn into NaN.
+        """
+        problem, positions = self.problem, self.positions()
+        shape = (*positions.shape[:-2], len(CORNERS), self.sizes.tile)
+
+        def start(*index: Any) -> Any:
+            *run, corner, p = index
+            rows, columns = (
+                [problem.corner_index(axis, positions(*run, axis, p), side) for side in (0, 1)]
+                for axis in (0, 1)
+            )
+            pixels = [rows[i] * problem.window.size[1] + columns[j] for i, j in CORNERS]
+            return pick(corner, pixels) * problem.channels
+
+        def weight(*index: Any) -> Any:
+            *run, corner, p = index
+            at = [positions(*run, axis, p) for axis in (0, 1)]
+            mask = positions(*run, 2, p) if self.stages.has("mask") else None
+            return pick(corner, [problem.corner_weight(at, sides, mask) for sides in CORNERS])
+
+        weights = te.compute(shape, weight, name="weights")
+
+        def keep(*index: Any) -> Any:
+            none, every = (tirx.const(value, self.bits) for value in (0, -1))
+            return tirx.Select(weights(*index).equal(0), none, every)
+
+        return te.compute(shape, start, name="starts"), weights, te.compute(shape, keep, "keeps")
+
+    def image(self) -> Callable[[Any, Any], Any]:
+        """Reads the input by its place in a channels-last image."""
+        batch, channels = self.problem.batch, self.problem.channels
+        area = self.stages.extent("area", math.prod(self.problem.window.size))
+        if self.channels_last:
+            return self.stages.read("data", (batch, self.stages.extent("image", area * channels)))
+        source = self.stages.read("data", (batch, channels, area))
+        copy = te.compute((batch, area, channels), lambda n, p, c: source(n, c, p), "transposed")
+        return lambda n, at: copy(n, at // channels, at % channels)
+
+    def columns(self) -> te.Tensor:
+        sizes, image, (starts, weights, keeps) = self.sizes, self.image(), self.corners()
+        real = self.problem.accumulator
+
+        def sample(n: Any, t: Any, s: Any, step: Any, p: Any, k: Any, c: Any) -> Any:
+            def term(corner: int) -> Any:
+                at = (n, t, s, step, k, c // sizes.run, corner, p)
+                value = image(n, starts(*at) + sizes.channel(step, c)).astype(real)
+                kept = tirx.reinterpret(self.bits, value) & keeps(*at)
+                return weights(*at) * tirx.reinterpret(real, kept)
+
+            return term(0) + term(1) + term(2) + term(3)
+
+        shape = (*self.tiles, sizes.steps, sizes.tile, sizes.step_taps, sizes.row)
+        return te.compute(shape, sample, name="columns")
+
+    def packed_weight(self) -> te.Tensor:
+        """The weight in the order that it is multiplied in, with zeros in the spare slots."""
+        problem, sizes = self.problem, self.sizes
+
+        def pack(kernel: te.Tensor, s: Any, block: Any, step: Any, k: Any, c: Any, j: Any) -> Any:
+            slot = block * sizes.block_slots + j
+            group, o = slot // sizes.group_slots, slot % sizes.group_slots
+            output = (s * problem.groups + group) * sizes.outputs + o
+            index = problem.weight_index(output, sizes.channel(step, c), sizes.tap(step, k))
+            value = kernel(*index).astype(problem.accumulator)
+            if sizes.slots == problem.groups * sizes.outputs:
+                return value
+            used = tirx.all(group < problem.groups, o < sizes.outputs)
+            return tirx.if_then_else(used, value, tirx.const(0, problem.accumulator))
+
+        panel = (sizes.step_taps, sizes.step_channels, sizes.block_slots)
+        blocks = sizes.slots // sizes.block_slots
+        return self.stages.packed("kernel", (sizes.splits, blocks, sizes.steps, *panel), pack)
+
+    def sums(self) -> te.Tensor:
+        sizes, groups = self.sizes, self.problem.groups
+        columns, packed = self.columns(), self.packed_weight()
+
+        def product(n: Any, t: Any, s: Any, step: Any, p: Any, slot: Any) -> Any:
+            k = te.reduce_axis((0, sizes.step_taps), "k")
+            c = te.reduce_axis((0, sizes.step_channels), "c")
+            group = slot // sizes.group_slots
+            if sizes.slots > groups * sizes.group_slots:
+                group = te.min(group, groups - 1)
+            sample = columns(n, t, s, step, p, k, group * sizes.step_channels + c)
+            weight = packed(s, slot // sizes.block_slots, step, k, c, slot % sizes.block_slots)
+            return te.sum(sample * weight, axis=[k, c])
+
+        shape = (sizes.tile, sizes.slots)
+        products = te.compute((*self.tiles, sizes.steps, *shape), product, name="products")
+
+        def total(n: Any, t: Any, s: Any, p: Any, slot: Any) -> Any:
+            step = te.reduce_axis((0, sizes.steps), "step")
+            return te.sum(products(n, t, s, step, p, slot), axis=step)
+
+        return te.compute((*self.tiles, *shape), total, name="sums")
+
+    def write(self) -> None:
+        problem, sizes, sums = self.problem, self.sizes, self.sums()
+        outputs = (sizes.splits, problem.groups, sizes.outputs)
+        bias = self.stages.read("bias", outputs) if self.stages.has("bias") else None
+
+        def result(n: Any, pixel: Any, s: Any, g: Any, o: Any) -> Any:
+            value = sums(n, pixel // sizes.tile, s, pixel % sizes.tile, g * sizes.group_slots + o)
+            return value if bias is None else value + bias(s, g, o).astype(problem.accumulator)
+
+        if self.channels_last:
+            self.stages.write((problem.batch, self.pixels, *outputs), result)
+        else:
+            shape = (problem.batch, *outputs, self.pixels)
+            self.stages.write(shape, lambda n, s, g, o, pixel: result(n, pixel, s, g, o))
+
+
+def _apply(stages: Stages, problem: Deformable, cpu: Cpu, config: Config) -> s_tir.Schedule:
+    sizes = Sizes.of(problem, cpu, config)
+    tiled = _Tiled(stages, problem, sizes)
+    tiled.write()
+    sch = stages.schedule()
+    lanes = sizes.lanes
+
+    if tiled.channels_last:
+        n, pixel, s, g, o = sch.get_loops("out")
+    else:
+        n, s, g, o, pixel = sch.get_loops("out")
+    tile, p = sch.split(pixel, [None, sizes.tile])
+    sch.reorder(n, tile, s, *((p, g, o) if tiled.channels_last else (g, o, p)))
+    step, finish_product = _multiply(sch, s, sizes)
+    channels = _sample(sch, step, sizes)
+    axis, _ = place(sch, "grid", s, 2)
+    sch.unroll(axis)
+    loops.parallel(sch, [n, tile, s])
+    finish_product()
+
+    loops.vectorize(sch, channels, lanes)
+    if tiled.channels_last:
+        loops.vectorize(sch, sch.fuse(g, o) if sizes.group_slots == sizes.outputs else o, lanes)
+    else:
+        loops.transpose(sch, "transposed", lanes)
+        loops.vectorize(sch, p, lanes)
+        mark_interior(sch, g)
+    return sch
+
+
+def _multiply(sch: s_tir.Schedule, tile: Any, sizes: Sizes) -> tuple[Any, Callable[[], None]]:
+    """Each panel of weights stays in L1 while the tile's blocks of pixels pass over it."""
+    p, slot, step = place(sch, "sums", tile, 3)
+    pixel_block, row = sch.split(p, [None, sizes.block_pixels])
+    block, vector, lane = sch.split(slot, [None, sizes.block_slots // sizes.width, sizes.width])
+    sch.reorder(step, block, pixel_block, row, vector, lane)
+
+    product_row, product_slot, k, c = place(sch, "products", pixel_block, 4)
+    product_vector, product_lane = sch.split(product_slot, [None, sizes.width])
+    c, unrolled = sch.split(c, [None, largest_divisor(sizes.step_channels, 4)])
+    sch.reorder(k, c, unrolled, product_row, product_vector, product_lane)
+    sch.set_scope("products", 0, "local")
+
+    def finish() -> None:
+        # TVM threads and vectorises a reduction only while it is still in one piece.
+        for loop in (row, vector, unrolled, product_row, product_vector):
+            sch.unroll(loop)
+        sch.vectorize(lane)
+        sch.vectorize(product_lane)
+        sch.decompose_reduction("products", k)
+
+    return step, finish
+
+
+def _sample(sch: s_tir.Schedule, step: Any, sizes: Sizes) -> Any:
+    """Returns the loop over a run's channels."""
+    p, k, c = place(sch, "columns", step, 3)
+    run, channels = sch.split(c, [None, sizes.run])
+    sch.reorder(k, run, p, channels)
+    for name in ("starts", "keeps", "weights", "positions"):
+        row, p = place(sch, name, run, 2)
+        vectors, lane = sch.split(p, [None, largest_divisor(sizes.tile, 2 * sizes.lanes)])
+        sch.reorder(vectors, row, lane)
+        sch.unroll(row)
+        sch.vectorize(lane)
+    return channels
+
+
+TEMPLATE = Template(loops.BACKEND, space, default, _apply)

@@ -1,0 +1,96 @@
+"""Builds and times candidates in worker processes, and turns whatever happens into an outcome."""
+
+from __future__ import annotations
+
+import functools
+import queue
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from tvm.target import Target
+
+from tvmops._build import Binary
+from tvmops._records import Outcome
+from tvmops._threads import thread_count
+from tvmops._worker import Worker, WorkerError, WorkerTimeout
+from tvmops._workload import Workload
+from tvmops.schedule._knobs import Config
+from tvmops.tune import _trial as trial
+
+_MAX_BUILDERS = 8
+
+
+@dataclass(frozen=True)
+class Failure:
+    outcome: Outcome
+    reason: str
+
+
+class Measurer:
+    """`build` and `open_bench` run in the workers."""
+
+    def __init__(
+        self,
+        target: Target,
+        timeout: float,
+        build: Callable[[Workload, str, Config], Any] = trial.build_candidate,
+        open_bench: Callable[[trial.Sample], None] = trial.open_local,
+    ) -> None:
+        self.target, self._timeout, self._build, self._open_bench = (
+            target,
+            timeout,
+            build,
+            open_bench,
+        )
+        self._builders = [Worker(trial.warm_up) for _ in range(min(thread_count(), _MAX_BUILDERS))]
+        self._runner = Worker()
+
+    @property
+    def batch(self) -> int:
+        return max(4, len(self._builders))
+
+    def use(self, sample: trial.Sample) -> None:
+        self._runner.close()
+        self._runner = Worker(functools.partial(self._open_bench, sample))
+
+    def build(self, workload: Workload, configs: Sequence[Config]) -> list[Binary | Failure]:
+        """Side by side, and never while anything is being timed."""
+        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for builder in self._builders:
+            idle.put(builder)
+
+        def one(config: Config) -> Any:
+            builder = idle.get()
+            try:
+                arguments = (workload, str(self.target), config)
+                return builder.call(self._build, *arguments, timeout=self._timeout)
+            except WorkerError as error:
+                return _failure(error, Outcome.COMPILE_ERROR, Outcome.BUILD_TIMEOUT)
+            finally:
+                idle.put(builder)
+
+        with ThreadPoolExecutor(len(self._builders)) as threads:
+            return list(threads.map(one, configs))
+
+    def time(self, binaries: Sequence[Binary], rounds: int) -> list[list[float]] | Failure:
+        """Checks each output first."""
+        try:
+            limit = self._timeout * len(binaries)
+            times = self._runner.call(trial.measure, binaries, rounds, timeout=limit)
+        except WorkerError as error:
+            self._runner.close()  # the candidate may have left it in any state
+            return _failure(error, Outcome.RUNTIME_ERROR, Outcome.RUN_TIMEOUT)
+        if isinstance(times, str):
+            self._runner.close()
+            return Failure(Outcome.WRONG_ANSWER, times)
+        return times  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        for worker in (*self._builders, self._runner):
+            worker.close()
+
+
+def _failure(error: WorkerError, failed: Outcome, late: Outcome) -> Failure:
+    return Failure(late if isinstance(error, WorkerTimeout) else failed, str(error))

@@ -1,0 +1,85 @@
+"""The parts of a trial that run in worker processes, where a bad candidate can do no harm."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.target import Target
+
+from tvmops._build import Binary, build
+from tvmops._threads import start_pool
+from tvmops._timing import time_calls, wait_until_idle
+from tvmops._workload import Workload
+from tvmops.schedule._knobs import Config
+from tvmops.testing._arrays import Array, assert_close
+
+_ROUND_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: list[Array]
+    expected: Array
+
+
+def build_candidate(workload: Workload, target: str, config: Config) -> Binary:
+    return build(workload, Target(target), config, prepacked=True)
+
+
+class Bench:
+    """A device with a sample's inputs on it."""
+
+    def __init__(self, device: Any, sample: Sample) -> None:
+        self.device, self._expected = device, sample.expected
+        self._inputs = [tvm.runtime.tensor(array, device) for array in sample.inputs]
+        self._out = tvm.runtime.empty(sample.expected.shape, str(sample.expected.dtype), device)
+
+    def load(self, binary: Binary) -> Any:
+        return binary.load()
+
+    def time(self, module: Any, arguments: list[Any]) -> float:
+        """A low quantile, since other work on the machine only ever adds time."""
+        main = module["main"]
+        times = time_calls(lambda: main(*arguments), _ROUND_SECONDS, least=2)
+        return statistics.quantiles(times, n=4, method="inclusive")[0]
+
+    def measure(self, binaries: Sequence[Binary], rounds: int) -> list[list[float]] | str:
+        """Each one's seconds in each of the alternating rounds, or what was wrong with an output."""
+        ready = []
+        for binary in binaries:
+            module, arguments = self.load(binary), [*self._inputs, self._out]
+            if packing := binary.packing:
+                packed = tvm.runtime.empty(packing.spec.shape, packing.spec.dtype, self.device)
+                module["pack"](arguments[packing.index], packed)
+                arguments[packing.index] = packed
+            self._out.copyfrom(np.full_like(self._expected, np.nan))
+            module["main"](*arguments)
+            try:
+                assert_close(self._out.numpy(), self._expected)
+            except AssertionError as error:
+                return " ".join(str(error).split())[:300]
+            ready.append((module, arguments))
+        times = [[self.time(*candidate) for candidate in ready] for _ in range(rounds)]
+        wait_until_idle()
+        return [list(column) for column in zip(*times, strict=True)]
+
+
+_bench: list[Bench] = []
+
+
+def open_local(sample: Sample) -> None:
+    start_pool()
+    _bench[:] = [Bench(tvm.cpu(), sample)]
+
+
+def measure(binaries: Sequence[Binary], rounds: int) -> list[list[float]] | str:
+    return _bench[0].measure(binaries, rounds)
+
+
+def warm_up() -> None:
+    """Unpickling this imports TVM, which should not count against a build's time limit."""
