@@ -38,7 +38,7 @@ class Operator:
         return self.schedules["llvm"]._definition
 
     def problem(self, workload: Workload) -> Problem:
-        return workload.call(self.definition.describe)  # type: ignore[no-any-return]
+        return workload.call(self.definition.describe)
 
     def scheduler(self, target: Target) -> Scheduler:
         return Scheduler(self.definition, self.schedules[target.kind.name]._template, target)

@@ -19,7 +19,7 @@ def time_calls(call: Callable[[], Any], seconds: float, least: int = 1) -> list[
 
 
 def wait_until_idle(longest: float = 2.0) -> None:
-    """Thread pools spin for a while after their last task, which would slow whoever is timed next."""
+    """Thread pools spin after their last task, which would slow whoever is timed next."""
     deadline = time.perf_counter() + longest
     while time.perf_counter() < deadline:
         used = time.process_time()

@@ -30,7 +30,7 @@ class Worker:
     """Starts on first use, and again after it has died.
 
     `setup` runs in each new process, outside any call's time limit. Modules in `without` cannot be
-    imported there: TVM imports torch if it can, which takes seconds and may pin the process to a core.
+    imported there: TVM imports torch if it can, which takes seconds and may pin us to one core.
     """
 
     def __init__(

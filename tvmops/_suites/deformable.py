@@ -51,10 +51,12 @@ def _tvmops(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
     if layout == "NHWC":
         weight = weight.transpose(3, 2, 0, 1)
     x, offset, weight, mask = on_device((x, offset, weight, mask), device)
-    packed, geometry = ops.pack_weight(weight), workload.args[3:6]
+    packed, (stride, padding, dilation) = ops.pack_weight(weight), workload.args[3:6]
 
     def call() -> Any:
-        return ops.deform_conv2d(x, offset, packed, None, *geometry, mask, layout=layout)
+        return ops.deform_conv2d(
+            x, offset, packed, None, stride, padding, dilation, mask, layout=layout
+        )
 
     return [Run(call, to_numpy)]
 
@@ -105,7 +107,7 @@ def _dense(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
 
 def _topi(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
     """TOPI has no mask and its own border, so it is given a little less to do."""
-    inputs, options = arrays[:3], workload.args[3:]
+    inputs, options = (arrays[0], arrays[1], arrays[2]), workload.args[3:]
     tensors = [te.placeholder(array.shape) for array in inputs]
     out = topi.nn.deformable_conv2d_nhwc(*tensors, *options)
     function = tvm.compile(te.create_prim_func([*tensors, out]), host_target())

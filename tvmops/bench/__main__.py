@@ -24,8 +24,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--suite", action="append", choices=SUITES, help="may be repeated (default: all)")
     add("--row", metavar="TEXT", help="only the rows whose label holds TEXT")
-    add("--rounds", type=cli.positive_int, default=3, help="turns for each contender (default: 3)")
-    add("--round-time", type=cli.seconds, default=0.2, metavar="TIME", help="(default: 0.2s)")
+    add("--rounds", type=cli.positive_int, default=5, help="turns for each contender (default: 5)")
+    add("--round-time", type=cli.seconds, default=0.1, metavar="TIME", help="(default: 0.1s)")
     add("--no-peers", action="store_true", help="act as if no peer were installed")
     add(
         "--json", nargs="?", const="-", type=cli.output_file, metavar="FILE",

@@ -43,8 +43,10 @@ def one_round(seconds: float) -> list[float]:
     """The median time in each setting, after a warm-up."""
     medians = []
     for call in _calls:
-        time_calls(call, seconds / 3)
-        medians.append(statistics.median(time_calls(call, seconds)))
+        warm_up = time_calls(call, seconds / 3)
+        # A call that outlasts the round warms itself up.
+        times = warm_up if warm_up[0] > seconds else time_calls(call, seconds)
+        medians.append(statistics.median(times))
         wait_until_idle()
     return medians
 

@@ -11,11 +11,11 @@ where c runs over the input channels of o's group, and g is c's offset group.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import te, tirx
 
@@ -24,7 +24,14 @@ from tvmops._checks import Extent, Shaped
 from tvmops.compute._problem import Definition, accumulator_type, arrange, by_axis, call_attrs
 from tvmops.compute._window import Window, slide
 
-CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
+
+class Corner(NamedTuple):
+    """A corner off the map must not be read at all: a weight of zero would not hide an infinity."""
+
+    row: Any
+    column: Any
+    on_map: Any
+    weight: Any
 
 
 @dataclass(frozen=True)
@@ -106,33 +113,21 @@ class Deformable:
         inside = tirx.all(begun, at < tirx.Cast(real, self.window.size[axis]))
         return tirx.Select(inside, at, tirx.const(-2, real))
 
-    def corner_index(self, axis: int, position: Any, side: int) -> Any:
-        """The row or column before (`side` 0) or after (1) `position`, held within the map."""
-        index = te.floor(position).astype("int32") + side
-        return te.max(te.min(index, self.window.size[axis] - 1), 0)
-
-    def corner_weight(self, positions: Sequence[Any], corner: Sequence[int], mask: Any) -> Any:
-        """A corner's share of a sample, mask included; zero for a corner off the map."""
+    def corners(self, positions: Sequence[Any], mask: Any) -> list[Corner]:
+        """The four pixels round a sample."""
         zero = tirx.const(0, self.accumulator)
-        shares = []
-        for position, side, size in zip(positions, corner, self.window.size, strict=True):
-            index = te.floor(position).astype("int32") + side
-            fraction = position - te.floor(position)
-            share = fraction if side else 1 - fraction
-            shares.append(tirx.Select(tirx.all(index >= 0, index < size), share, zero))
-        weight = shares[0] * shares[1]
-        if mask is None:
-            return weight
-        return tirx.Select(weight.equal(zero), zero, weight * mask.astype(self.accumulator))
-
-    def blend(self, weights: Sequence[Any], values: Sequence[Any]) -> Any:
-        """A sample from its corners. One of zero weight adds nothing, even if it is infinite."""
-        zero = tirx.const(0, self.accumulator)
-        terms = (
-            weight * tirx.Select(weight.equal(zero), zero, value.astype(self.accumulator))
-            for weight, value in zip(weights, values, strict=True)
-        )
-        return functools.reduce(operator.add, terms)
+        sides = []
+        for position, size in zip(positions, self.window.size, strict=True):
+            low, fraction = te.floor(position).astype("int32"), position - te.floor(position)
+            sides.append([(low, 1 - fraction, size), (low + 1, fraction, size)])
+        corners = []
+        for (row, above, height), (column, beside, width) in itertools.product(*sides):
+            on_map = tirx.all(row >= 0, row < height, column >= 0, column < width)
+            weight = (
+                above * beside if mask is None else above * beside * mask.astype(self.accumulator)
+            )
+            corners.append(Corner(row, column, on_map, tirx.Select(on_map, weight, zero)))
+        return corners
 
 
 def describe(
@@ -260,11 +255,13 @@ def _convolve(layout: str, **arguments: Any) -> te.Tensor:
             problem.window.source(1, x, tap % kernel_width),
         )
         at = [problem.position(axis, grid[axis], read(offset, 2 * slot + axis)) for axis in (0, 1)]
-        scale = None if mask is None else read(mask, slot)
-        return problem.blend(
-            [problem.corner_weight(at, corner, scale) for corner in CORNERS],
-            [read(data, channel, *map(problem.corner_index, (0, 1), at, c)) for c in CORNERS],
-        )
+        terms = [
+            tirx.if_then_else(on_map, weight * read(data, channel, row, column).astype(real), 0.0)
+            for row, column, on_map, weight in problem.corners(
+                at, None if mask is None else read(mask, slot)
+            )
+        ]
+        return sum(terms[1:], terms[0])
 
     columns_shape = (problem.batch, *problem.window.out_size, problem.taps, problem.channels)
     columns = te.compute(columns_shape, sample, name="columns")

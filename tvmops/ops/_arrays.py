@@ -52,7 +52,7 @@ class Kind:
         return tvm.runtime.empty(tuple(shape), dtype, tvm.device(*self.device(like)))
 
     def copy(self, array: Any) -> Any:
-        source = tvm.runtime.from_dlpack(self.readable(array))
+        source = self._tensor(self.readable(array))
         return source.copyto(source.device)
 
     def result(self, array: Any, like: Any) -> Any:
@@ -64,7 +64,12 @@ class Kind:
         return array if convert is None or isinstance(like, tvm_ffi.Tensor) else convert(array)
 
     def _tensor(self, array: Any) -> Any:
-        return array if isinstance(array, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(array)
+        if isinstance(array, tvm_ffi.Tensor):
+            return array
+        try:
+            return tvm_ffi.from_dlpack(array)
+        except BufferError:
+            return _exported(array)
 
 
 class _NumPy(Kind):
@@ -82,9 +87,8 @@ class _NumPy(Kind):
         if not (flags.c_contiguous and flags.aligned):
             array = np.array(array, order="C")
         if array.dtype == _BFLOAT16:  # which NumPy cannot export
-            bits = tvm.runtime.from_dlpack(array.view(np.uint16))
-            return bits._create_view(array.shape, "bfloat16")
-        return array
+            return _exported(array.view(np.uint16))._create_view(array.shape, "bfloat16")
+        return array if flags.writeable else _exported(array)
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any) -> Any:
         element = np.dtype(dtype)
@@ -123,6 +127,11 @@ class _Torch(Kind):
 
     def result(self, array: Any, like: Any) -> Any:
         return array
+
+
+def _exported(array: Any) -> Any:
+    """TVM asks for the first version of DLPack, which has no read-only tensors."""
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
 
 
 _NUMPY = _NumPy()

@@ -59,7 +59,7 @@ def _translate(
         )
 
     optional = {name: specs[name] for name in ("mask", "bias") if name in specs}
-    kwargs = {**optional, "border": border, "kernel_layout": "OIHW"}
+    kwargs: dict[str, Any] = {**optional, "border": border, "kernel_layout": "OIHW"}
     geometry = (stride, padding, dilation, offset_groups, groups)
     problem = describe(
         layout, x, offset, weight, *geometry, **kwargs, names=("x", "weight", "stride")

@@ -1,4 +1,4 @@
-"""Reads a user's tensor expressions: finds the operator in them, and inlines the stages round it."""
+"""Reads a user's tensor expressions: finds the operator, and inlines the stages round it."""
 
 from __future__ import annotations
 
@@ -56,7 +56,9 @@ def inline(
             f"outs: expected only element-wise stages round the operator, got {stage.name!r}, "
             "a reduction or an external stage; build it as a function of its own"
         )
-    values = {axis.var: _cast(i, axis.var.ty) for axis, i in zip(stage.axis, index, strict=True)}
+    values = {
+        axis.var: cast_index(i, axis.var.ty) for axis, i in zip(stage.axis, index, strict=True)
+    }
     body = substitute(stage.body[tensor.value_index], values)
 
     def expand(call: Any) -> Any:
@@ -73,5 +75,10 @@ def _rewrite(expression: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     return tvm_ffi.structural_map(expression, (kind, change))
 
 
-def _cast(value: Any, dtype: Any) -> Any:
-    return tirx.const(value, str(dtype)) if isinstance(value, int) else value.astype(str(dtype))
+def cast_index(value: Any, dtype: Any = "int32") -> Any:
+    if isinstance(value, int):
+        return tirx.const(value, str(dtype))
+    # TVM's analyses do not see through a cast there and back.
+    if isinstance(value, tirx.Cast) and str(value.value.ty).startswith("int"):
+        value = value.value
+    return value.astype(str(dtype))

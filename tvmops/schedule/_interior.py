@@ -27,7 +27,10 @@ def mark_interior(sch: s_tir.Schedule, loop: Any) -> None:
 
 
 def split_off_interiors(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, _version)))
+    body = tvm_ffi.structural_map(function.body, (tirx.For, _version))
+    # TVM would try to partition the edges further, at length and to no gain.
+    plain = (tvm.ir.Call, lambda call: call.args[0] if call.op.same_as(_LIKELY) else call)
+    return function.with_body(tvm_ffi.structural_map(body, plain))
 
 
 def _version(loop: Any) -> Any:

@@ -20,6 +20,7 @@ from tvmops import _checks as check
 from tvmops._checks import Extent
 from tvmops.compute._problem import read_call
 from tvmops.schedule import _graph as graph
+from tvmops.schedule._graph import cast_index
 from tvmops.schedule._interior import split_off_interiors
 
 
@@ -76,7 +77,7 @@ class Stages:
             for axis, (given, expected) in enumerate(zip(operand.shape, shapes[key], strict=True)):
                 if not check.is_static(given, expected) and given is not expected:
                     message = f"{key}: expected the extent {expected} on axis {axis}"
-                    self._conditions.append((tirx.EQ(*map(_int32, (given, expected))), message))
+                    self._conditions.append((tirx.EQ(*map(cast_index, (given, expected))), message))
 
     def read(self, operand: str, shape: Sequence[Extent] | None = None) -> te.Tensor:
         """An operand, reshaped to `shape`."""
@@ -121,11 +122,13 @@ class Stages:
                 if graph.is_input(tensor):
                     return self._load(tensor, at)
                 moved = [(a, i) for a, i, e in zip(at, axes, own, strict=True) if str(e) != "1"]
-                if not all(tvm.sym.Analyzer().can_prove_equal(_int32(a), i) for a, i in moved):
+                if not all(tvm.sym.Analyzer().can_prove_equal(cast_index(a), i) for a, i in moved):
                     raise _not_element_wise(self._out)
                 return result
 
-            place = dict(zip(axes, map(_int32, _unravel(_ravel(index, shape), own)), strict=True))
+            place = dict(
+                zip(axes, map(cast_index, _unravel(_ravel(index, shape), own)), strict=True)
+            )
             return graph.substitute(self._inline(self._out, axes, load), place)
 
         stage = te.compute(shape, fused, name=name)
@@ -155,7 +158,7 @@ class Stages:
 
     def _bind(self, name: str, value: Any) -> Any:
         var = te.var(name)
-        self._bound[var] = _int32(value)
+        self._bound[var] = cast_index(value)
         return var
 
     def _operand(self, tensor: te.Tensor) -> Operand:
@@ -166,7 +169,7 @@ class Stages:
     def _inner(self, extent: Any) -> Any:
         if isinstance(extent, tirx.Var):
             return self._sizes[extent]
-        return _int32(self._with_inner_sizes(extent))
+        return cast_index(self._with_inner_sizes(extent))
 
     def _with_inner_sizes(self, value: Any) -> Any:
         sizes = {outer: inner.astype(str(outer.ty)) for outer, inner in self._sizes.items()}
@@ -177,7 +180,7 @@ class Stages:
 
     def _load(self, tensor: te.Tensor, index: Sequence[Any]) -> Any:
         shape = [self.extent("extent", e) for e in self._operand(tensor).shape]
-        return self._view(tensor, shape)(*map(_int32, index))
+        return self._view(tensor, shape)(*map(cast_index, index))
 
     def _view(self, tensor: te.Tensor, shape: Sequence[Extent]) -> te.Tensor:
         view = te.placeholder(tuple(shape), tensor.dtype, f"{tensor.op.name}_view")
@@ -255,7 +258,7 @@ def _not_element_wise(out: te.Tensor) -> ValueError:
 
 
 def _same_shape(a: Sequence[Any], b: Sequence[Any]) -> Any:
-    pairs = (tirx.EQ(_int32(x), _int32(y)) for x, y in zip(a, b, strict=False))
+    pairs = (tirx.EQ(cast_index(x), cast_index(y)) for x, y in zip(a, b, strict=False))
     return tirx.all(tirx.const(len(a) == len(b), "bool"), *pairs)
 
 
@@ -271,10 +274,6 @@ def _unaligned_buffer(tensor: te.Tensor) -> Any:
 
 def _elements(shape: Sequence[Any]) -> Any:
     return math.prod(extent.astype("int64") for extent in shape)
-
-
-def _int32(value: Any) -> Any:
-    return tirx.const(value, "int32") if isinstance(value, int) else value.astype("int32")
 
 
 def _ravel(index: Sequence[Any], shape: Sequence[Extent]) -> Any:

@@ -104,7 +104,6 @@ def _bilinear(image: Array, y: Array, x: Array, scale: Any, border: str) -> Arra
             for column in (np.floor(x), np.floor(x) + 1):
                 share = (1 - abs(y - row)) * (1 - abs(x - column))
                 used = live & (row >= 0) & (row < height) & (column >= 0) & (column < width)
-                used &= (share != 0) & (scale != 0)
                 at = (np.where(used, index, 0).astype(np.intp) for index in (row, column))
                 values = image[(*at, np.arange(groups))].astype(np.float64)
                 values *= (share * scale)[..., None]

@@ -72,9 +72,8 @@ def _report(verdicts: Sequence[Verdict]) -> None:
         default, best = (f"{r.cost * 1e3:.4g}" if r else "-" for r in (v.default, v.best))
         gain = f"{v.default.cost / v.best.cost:.2f}x" if v.default and v.best else "-"
         knobs = " ".join(f"{k}={value}" for k, value in v.best.config.items()) if v.best else ""
-        print(
-            f"{name:{width}}  {v.trials:6}  {v.failures:6}  {default:>10}  {best:>7}  {gain:>5}  {knobs}"
-        )
+        counts = f"{v.trials:6}  {v.failures:6}"
+        print(f"{name:{width}}  {counts}  {default:>10}  {best:>7}  {gain:>5}  {knobs}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -85,7 +85,7 @@ class Measurer:
         if isinstance(times, str):
             self._runner.close()
             return Failure(Outcome.WRONG_ANSWER, times)
-        return times  # type: ignore[no-any-return]
+        return times
 
     def close(self) -> None:
         for worker in (*self._builders, self._runner):

@@ -49,7 +49,7 @@ class Bench:
         return statistics.quantiles(times, n=4, method="inclusive")[0]
 
     def measure(self, binaries: Sequence[Binary], rounds: int) -> list[list[float]] | str:
-        """Each one's seconds in each of the alternating rounds, or what was wrong with an output."""
+        """Each one's seconds in alternating rounds, or what was wrong with an output."""
         ready = []
         for binary in binaries:
             module, arguments = self.load(binary), [*self._inputs, self._out]

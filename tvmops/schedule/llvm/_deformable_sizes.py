@@ -35,6 +35,7 @@ class Sizes:
     step_channels: int
     """Of each group."""
     splits: int
+    copy_input: bool
 
     @classmethod
     def of(cls, problem: Deformable, cpu: Cpu, config: Config) -> Sizes:
@@ -52,6 +53,7 @@ class Sizes:
             config["step_taps"],
             config["step_channels"],
             config["output_splits"],
+            bool(config["copy_input"]),
         )
 
     @property
@@ -126,7 +128,7 @@ def space(problem: Deformable, cpu: Cpu) -> Space:
         sizes, vectors = Sizes.of(problem, cpu, config), config["block_vectors"]
         return (
             config["tile_pixels"] == sizes.tile >= min(16, _pixels(problem))
-            and _BUSY_SUMS <= sizes.block_pixels * vectors
+            and sizes.block_pixels * vectors >= _BUSY_SUMS
             and sizes.block_pixels <= _most_pixels(cpu, vectors)
             and sizes.depth >= min(32, problem.group_inputs)
             and sizes.splits <= cpu.cores
@@ -139,6 +141,7 @@ def space(problem: Deformable, cpu: Cpu) -> Space:
         "step_taps": divisors(problem.taps),
         "step_channels": _step_channels(problem),
         "output_splits": divisors(problem.out_channels) if problem.groups == 1 else (1,),
+        "copy_input": (0, 1) if problem.layout == "NHWC" else (1,),
     }
     return Space(choices, conflict, promising)
 
@@ -146,7 +149,10 @@ def space(problem: Deformable, cpu: Cpu) -> Space:
 def default(problem: Deformable, cpu: Cpu) -> Config:
     """Settles the block, then the step, then the tile, each by its estimated time."""
     choices = space(problem, cpu).choices
-    config = {knob: 1 for knob in choices} | {"step_channels": choices["step_channels"][-1]}
+    config = dict.fromkeys(choices, 1) | {"step_channels": choices["step_channels"][-1]}
+
+    narrow = problem.offset_groups > 1 and problem.offset_channels < 32 and problem.taps > 1
+    config["copy_input"] = int(narrow or problem.layout == "NCHW")
 
     def settle(options: list[Config], estimate: Any) -> None:
         config.update(min(options, key=lambda o: estimate(Sizes.of(problem, cpu, config | o), cpu)))
@@ -197,18 +203,21 @@ def _block_time(sizes: Sizes, cpu: Cpu) -> float:
 
 
 def _step_time(sizes: Sizes, cpu: Cpu) -> float:
-    """A short step adds its sums to memory often, a short run works out corners often, and a long
-    step pushes its weights out of L1."""
-    panel = sizes.depth * sizes.block_slots * sizes.itemsize
-    columns = sizes.block_pixels * sizes.step_taps * sizes.row * sizes.itemsize
-    corners = 16 * sizes.lanes / sizes.run * sizes.row / (sizes.step_channels * sizes.slots)
+    """A short step adds its sums to memory often, and a long one crowds L1. A short run of channels
+    works out corners often, and uses only part of each cache line that it fetches."""
+    crowding = 0.05 * sizes.depth * sizes.block_slots * sizes.itemsize / cpu.l1_bytes
+    crowding += (
+        0.03 * sizes.block_pixels * sizes.step_taps * sizes.row * sizes.itemsize / cpu.l1_bytes
+    )
+    per_run = 32 * sizes.lanes * sizes.row / (sizes.step_channels * sizes.slots)
     ragged = 0.05 * (round_up(sizes.run, sizes.lanes) / sizes.run - 1)
-    overflow = 0.03 * max(0, 2 * max(panel, columns) / cpu.l1_bytes - 1)
-    return float(4 / sizes.depth + corners + ragged + overflow)
+    # Neighbouring taps of one offset group read the same pixels, so take them together.
+    rereading = 0.02 * (sizes.row // sizes.run - 1) / sizes.step_taps
+    return float(4 / sizes.depth + crowding + per_run / sizes.run + ragged + rereading)
 
 
 def _tile_time(sizes: Sizes, cpu: Cpu) -> float:
-    """The busiest core's pixels. A small tile rereads the weights often; a large one leaves L2."""
+    """The busiest core's pixels. A small tile rereads the weights often; a large one leaves L1."""
     problem = sizes.problem
     if is_static(*problem.out_shape):
         jobs = problem.batch * ceil_div(_pixels(problem), sizes.tile) * sizes.splits
@@ -217,9 +226,10 @@ def _tile_time(sizes: Sizes, cpu: Cpu) -> float:
         # Expect a map of some hundreds of pixels a core, and half a tile wasted.
         pixels = (600 + sizes.tile / 2) / sizes.splits
     weight_bytes = sizes.steps * sizes.depth * sizes.slots * sizes.itemsize
-    rereading = (6 if weight_bytes > cpu.l2_bytes / 2 else 1) / sizes.tile
-    spilling = 0.1 * max(0, 2 * sizes.scratch_bytes / cpu.l2_bytes - 1)
+    rereading = (3 if weight_bytes > cpu.l2_bytes else 1) / sizes.tile
+    spilling = 0.025 * math.log2(max(1, sizes.scratch_bytes / cpu.l1_bytes))
     if sizes.scratch_bytes > _MAX_SCRATCH_BYTES:
         spilling += 1e6 * sizes.tile
+    ragged = (0.02 if problem.layout == "NCHW" else 0.005) * bool(sizes.tile % sizes.lanes)
     sampling = 2 * sizes.lanes * problem.groups
-    return float(pixels * (sizes.slots + sampling) * (1 + rereading + spilling))
+    return float(pixels * (sizes.slots + sampling) * (1 + rereading + spilling + ragged))

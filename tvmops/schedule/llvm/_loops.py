@@ -8,7 +8,6 @@ from typing import Any
 from tvm import s_tir
 
 from tvmops._target import cpu_of, host_target
-from tvmops.schedule._interior import mark_interior
 from tvmops.schedule._template import Backend
 
 
@@ -29,18 +28,6 @@ def vectorize(sch: s_tir.Schedule, loop: Any, lanes: int, unroll: int = 4) -> No
 
 def parallel(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
     sch.parallel(sch.fuse(*loops) if len(loops) > 1 else loops[0])
-
-
-def transpose(sch: s_tir.Schedule, name: str, lanes: int) -> None:
-    """Schedules a stage (batch, row, column) that reads (batch, column, row), in squares."""
-    batch, row, column = sch.get_loops(name)
-    width = min(lanes, int(sch.get(column).extent))
-    band, strip, row = sch.split(row, [None, 4, 16])
-    square, lane = sch.split(column, [None, width])
-    sch.reorder(band, square, strip, row, lane)
-    parallel(sch, [batch, band])
-    sch.vectorize(lane)
-    mark_interior(sch, row)
 
 
 def schedule_plain(sch: s_tir.Schedule, name: str) -> None:

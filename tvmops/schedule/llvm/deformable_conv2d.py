@@ -3,25 +3,26 @@
 A thread takes a *tile* of output pixels and walks the reduction in *steps* of a few taps and
 channels. In each step it
 
-1. works out every pixel's four corners and their weights once, for all the channels that share them;
+1. works out every pixel's four corners and their weights once, for all channels that share them;
 2. samples the tile's columns with vector loads along channels, into a buffer that stays in cache;
-3. multiplies them by packed weights, a *block* of pixels and output channels at a time, in registers.
+3. multiplies them by packed weights in registers, a *block* of pixels and outputs at a time.
 
-So the column matrix never exists, and nearly all the time goes into fused multiply-adds. Step 2 needs
-channels last, so an NCHW input is transposed first.
+So the column matrix never exists, and nearly all the time goes into fused multiply-adds. Sampling
+needs channels last, so an NCHW input is copied first. So is one with narrow offset groups, each of
+which would use only a sliver of every cache line.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import s_tir, te, tirx
 
 from tvmops._target import Cpu
-from tvmops.compute.deformable_conv2d import CORNERS, Deformable
+from tvmops.compute.deformable_conv2d import Corner, Deformable
 from tvmops.schedule._interior import mark_interior
 from tvmops.schedule._knobs import Config
 from tvmops.schedule._stages import Stages
@@ -29,6 +30,9 @@ from tvmops.schedule._template import Template
 from tvmops.schedule._tiling import ceil_div, largest_divisor, pick, place
 from tvmops.schedule.llvm import _loops as loops
 from tvmops.schedule.llvm._deformable_sizes import Sizes, default, space
+
+# From a corner's place in the tables and a channel to the input's value there.
+ReadCorner = Callable[[Sequence[Any], Any], Any]
 
 
 @dataclass
@@ -44,8 +48,10 @@ class _Tiled:
         self.channels_last = self.problem.layout == "NHWC"
         self.pixels = extent("pixels", math.prod(window.out_size))
         tiles = extent("tiles", ceil_div(self.pixels, self.sizes.tile))
-        self.bits = self.problem.accumulator.replace("float", "int")
         self.tiles = (self.problem.batch, tiles, self.sizes.splits)
+        self.area = extent("area", math.prod(window.size))
+        self.at = self.positions()
+        self.tables: list[str] = []
 
     def per_pixel(self, operand: str, channels: int) -> Callable[..., Any]:
         """Reads offsets or masks. Pixels past the last repeat it; their results go unused."""
@@ -96,59 +102,65 @@ class _Tiled:
         runs = (*self.tiles, sizes.steps, sizes.step_taps, sizes.row // sizes.run)
         return te.compute((*runs, 3 if mask else 2, sizes.tile), position, name="positions")
 
-    def corners(self) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
-        """Where in the image each corner's channels start, its weight, and the bits to keep of it.
-
-        A corner of zero weight keeps no bits, so that an infinity there does not turn into NaN.
-        """
-        problem, positions = self.problem, self.positions()
-        shape = (*positions.shape[:-2], len(CORNERS), self.sizes.tile)
-
-        def start(*index: Any) -> Any:
+    def corner_table(self, name: str, value: Callable[[Corner], Any]) -> te.Tensor:
+        def entry(*index: Any) -> Any:
             *run, corner, p = index
-            rows, columns = (
-                [problem.corner_index(axis, positions(*run, axis, p), side) for side in (0, 1)]
-                for axis in (0, 1)
-            )
-            pixels = [rows[i] * problem.window.size[1] + columns[j] for i, j in CORNERS]
-            return pick(corner, pixels) * problem.channels
+            y, x, *mask = (self.at(*run, i, p) for i in range(int(self.at.shape[-2])))
+            corners = self.problem.corners((y, x), mask[0] if mask else None)
+            return pick(corner, [value(each) for each in corners])
 
-        def weight(*index: Any) -> Any:
-            *run, corner, p = index
-            at = [positions(*run, axis, p) for axis in (0, 1)]
-            mask = positions(*run, 2, p) if self.stages.has("mask") else None
-            return pick(corner, [problem.corner_weight(at, sides, mask) for sides in CORNERS])
+        self.tables.append(name)
+        return te.compute((*self.at.shape[:-2], 4, self.sizes.tile), entry, name=name)
 
-        weights = te.compute(shape, weight, name="weights")
+    def corner_starts(self, depth: int, nowhere: Any) -> te.Tensor:
+        """Where each corner's `depth` channels begin; at pixel `nowhere` if it is off the map."""
+        width = self.problem.window.size[1]
 
-        def keep(*index: Any) -> Any:
-            none, every = (tirx.const(value, self.bits) for value in (0, -1))
-            return tirx.Select(weights(*index).equal(0), none, every)
+        def start(corner: Corner) -> Any:
+            return tirx.Select(corner.on_map, corner.row * width + corner.column, nowhere) * depth
 
-        return te.compute(shape, start, name="starts"), weights, te.compute(shape, keep, "keeps")
+        return self.corner_table("starts", start)
 
-    def image(self) -> Callable[[Any, Any], Any]:
-        """Reads the input by its place in a channels-last image."""
-        batch, channels = self.problem.batch, self.problem.channels
-        area = self.stages.extent("area", math.prod(self.problem.window.size))
-        if self.channels_last:
-            return self.stages.read("data", (batch, self.stages.extent("image", area * channels)))
-        source = self.stages.read("data", (batch, channels, area))
-        copy = te.compute((batch, area, channels), lambda n, p, c: source(n, c, p), "transposed")
-        return lambda n, at: copy(n, at // channels, at % channels)
+    def read_copy(self) -> ReadCorner:
+        """The copy keeps each offset group apart, and ends it with a pixel of zeros."""
+        problem, area, depth = self.problem, self.area, self.problem.offset_channels
+        groups = problem.offset_groups
+        shape = (area, groups, depth) if self.channels_last else (groups, depth, area)
+        source = self.stages.read("data", (problem.batch, *shape))
+
+        def copy(n: Any, g: Any, pixel: Any, c: Any) -> Any:
+            value = source(n, pixel, g, c) if self.channels_last else source(n, g, c, pixel)
+            return tirx.if_then_else(tirx.likely(pixel < area), value, tirx.const(0, problem.dtype))
+
+        copied = te.compute((problem.batch, groups, area + 1, depth), copy, name="copy")
+        starts = self.corner_starts(1, area)
+        return lambda at, channel: copied(at[0], channel // depth, starts(*at), channel % depth)
+
+    def read_in_place(self) -> ReadCorner:
+        """A corner off the map reads the first pixel, and keeps none of its bits."""
+        problem = self.problem
+        length = self.stages.extent("image", self.area * problem.channels)
+        image = self.stages.read("data", (problem.batch, length))
+        bits = problem.accumulator.replace("float", "int")
+        every, none = tirx.const(-1, bits), tirx.const(0, bits)
+        starts = self.corner_starts(problem.channels, 0)
+        keeps = self.corner_table("keeps", lambda corner: tirx.Select(corner.on_map, every, none))
+
+        def read(at: Sequence[Any], channel: Any) -> Any:
+            value = image(at[0], starts(*at) + channel).astype(problem.accumulator)
+            return tirx.reinterpret(problem.accumulator, tirx.reinterpret(bits, value) & keeps(*at))
+
+        return read
 
     def columns(self) -> te.Tensor:
-        sizes, image, (starts, weights, keeps) = self.sizes, self.image(), self.corners()
-        real = self.problem.accumulator
+        sizes, real = self.sizes, self.problem.accumulator
+        read = self.read_copy() if sizes.copy_input else self.read_in_place()
+        weights = self.corner_table("weights", lambda corner: corner.weight)
 
         def sample(n: Any, t: Any, s: Any, step: Any, p: Any, k: Any, c: Any) -> Any:
-            def term(corner: int) -> Any:
-                at = (n, t, s, step, k, c // sizes.run, corner, p)
-                value = image(n, starts(*at) + sizes.channel(step, c)).astype(real)
-                kept = tirx.reinterpret(self.bits, value) & keeps(*at)
-                return weights(*at) * tirx.reinterpret(real, kept)
-
-            return term(0) + term(1) + term(2) + term(3)
+            corners = [(n, t, s, step, k, c // sizes.run, corner, p) for corner in range(4)]
+            terms = [weights(*at) * read(at, sizes.channel(step, c)).astype(real) for at in corners]
+            return sum(terms[1:], terms[0])
 
         shape = (*self.tiles, sizes.steps, sizes.tile, sizes.step_taps, sizes.row)
         return te.compute(shape, sample, name="columns")
@@ -225,7 +237,7 @@ def _apply(stages: Stages, problem: Deformable, cpu: Cpu, config: Config) -> s_t
     tile, p = sch.split(pixel, [None, sizes.tile])
     sch.reorder(n, tile, s, *((p, g, o) if tiled.channels_last else (g, o, p)))
     step, finish_product = _multiply(sch, s, sizes)
-    channels = _sample(sch, step, sizes)
+    channels = _sample(sch, step, sizes, tiled.tables)
     axis, _ = place(sch, "grid", s, 2)
     sch.unroll(axis)
     loops.parallel(sch, [n, tile, s])
@@ -235,10 +247,22 @@ def _apply(stages: Stages, problem: Deformable, cpu: Cpu, config: Config) -> s_t
     if tiled.channels_last:
         loops.vectorize(sch, sch.fuse(g, o) if sizes.group_slots == sizes.outputs else o, lanes)
     else:
-        loops.transpose(sch, "transposed", lanes)
         loops.vectorize(sch, p, lanes)
         mark_interior(sch, g)
+    if sizes.copy_input:
+        _copy(sch, lanes)
     return sch
+
+
+def _copy(sch: s_tir.Schedule, lanes: int) -> None:
+    """In bands of pixels, so that each cache line of either layout is used up while it is near."""
+    n, group, pixel, c = sch.get_loops("copy")
+    band, pixel = sch.split(pixel, [None, 64])
+    vector, lane = sch.split(c, [None, min(lanes, int(sch.get(c).extent))])
+    sch.reorder(band, group, vector, pixel, lane)
+    loops.parallel(sch, [n, band])
+    sch.vectorize(lane)
+    mark_interior(sch, pixel)
 
 
 def _multiply(sch: s_tir.Schedule, tile: Any, sizes: Sizes) -> tuple[Any, Callable[[], None]]:
@@ -253,6 +277,9 @@ def _multiply(sch: s_tir.Schedule, tile: Any, sizes: Sizes) -> tuple[Any, Callab
     c, unrolled = sch.split(c, [None, largest_divisor(sizes.step_channels, 4)])
     sch.reorder(k, c, unrolled, product_row, product_vector, product_lane)
     sch.set_scope("products", 0, "local")
+    # Rows of an odd number of cache lines, so that a column of sums spreads over L1's sets.
+    line = 64 // sizes.itemsize
+    sch.storage_align("sums", 0, axis=3, factor=2 * line, offset=line)
 
     def finish() -> None:
         # TVM threads and vectorises a reduction only while it is still in one piece.
@@ -265,12 +292,12 @@ def _multiply(sch: s_tir.Schedule, tile: Any, sizes: Sizes) -> tuple[Any, Callab
     return step, finish
 
 
-def _sample(sch: s_tir.Schedule, step: Any, sizes: Sizes) -> Any:
+def _sample(sch: s_tir.Schedule, step: Any, sizes: Sizes, tables: Sequence[str]) -> Any:
     """Returns the loop over a run's channels."""
     p, k, c = place(sch, "columns", step, 3)
     run, channels = sch.split(c, [None, sizes.run])
     sch.reorder(k, run, p, channels)
-    for name in ("starts", "keeps", "weights", "positions"):
+    for name in (*tables, "positions"):
         row, p = place(sch, name, run, 2)
         vectors, lane = sch.split(p, [None, largest_divisor(sizes.tile, 2 * sizes.lanes)])
         sch.reorder(vectors, row, lane)

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """Keeps the tests away from the user's cache and logs, and the peers off the network."""
+    os.environ["TVMOPS_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TVMOPS_TUNE_LOGS"] = str(tmp_path_factory.mktemp("logs"))
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(params=["llvm"], scope="session")
+def kind(request):
+    """Each kind of target."""
+    return request.param

@@ -1,0 +1,86 @@
+"""Builds and runs operators the way a TVM user does."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import tvm
+from tvm import te
+from tvm.target import Target
+
+import tvmops
+from tvmops._table import OPERATORS
+from tvmops.testing._arrays import assert_close
+
+ROOT = Path(__file__).parents[1]
+AVX2 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
+AVX512 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})
+NEON = Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]})
+
+
+def target_of(kind):
+    return tvmops.host_target()
+
+
+def execute(kind, module, *calls):
+    """Runs "main" on each list of arrays, and returns the lists as it left them."""
+    function = tvm.build(module, target=target_of(kind))
+    results = []
+    for arrays in calls:
+        tensors = [tvm.runtime.tensor(np.ascontiguousarray(array)) for array in arrays]
+        function(*tensors)
+        results.append([tensor.numpy() for tensor in tensors])
+    return results
+
+
+def unwritten(shape, dtype="float32"):
+    return np.full(shape, np.nan, dtype)
+
+
+def schedule(workload, target, config=None):
+    fcompute, fschedule = tvmops.dispatch(target, workload.op)
+    tensors = [te.placeholder(spec.shape, spec.dtype) for spec in workload.tensors]
+    return fschedule([workload.call(fcompute, tensors)], config=config)
+
+
+def run(kind, workload, inputs, config=None, sized_for=None):
+    """`sized_for` takes the tile sizes of another chip, though the code runs on this one."""
+    problem = OPERATORS[workload.op].problem(workload)
+    module = schedule(workload, sized_for or target_of(kind), config)
+    return execute(kind, module, [*inputs, unwritten(problem.out_shape, problem.out_dtype)])[0][-1]
+
+
+def inputs_for(workload, seed=0):
+    return OPERATORS[workload.op].inputs(workload, np.random.default_rng(seed))
+
+
+def reference(workload, inputs):
+    return workload.call(OPERATORS[workload.op].reference, inputs)
+
+
+def check(kind, workload, config=None, sized_for=None):
+    inputs = inputs_for(workload)
+    assert_close(run(kind, workload, inputs, config, sized_for), reference(workload, inputs))
+
+
+def python_command(code):
+    # TVM would import torch, which takes seconds.
+    prelude = "import sys; sys.modules['torch'] = None\n"
+    return [sys.executable, "-c", prelude + textwrap.dedent(code)]
+
+
+def python(code, **environment):
+    """What `code` prints in a fresh interpreter that has no torch."""
+    done = subprocess.run(
+        python_command(code),
+        env={**os.environ, **{key: str(value) for key, value in environment.items()}},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,60 @@
+"""The package as a user installs it, and the examples in its documentation."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, tmp_path):
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, project], check=True)
+        (requirement,) = tmp_path.glob("tvmops-*.whl")
+    else:
+        git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
+            subprocess.run([*git, *command], check=True)
+        requirement = f"git+{project.as_uri()}"
+    subprocess.run([*pip, "install", "--no-deps", "--target", site, requirement], check=True)
+
+    printed = python(f"""
+        import os
+        os.chdir({str(tmp_path)!r})
+        sys.path.insert(0, {str(site)!r})
+        from tvmops import _records
+        from tvmops.bench.__main__ import main
+        main(["--row", "32x32 k1", "--no-peers", "--rounds", "1", "--round-time", "0.01"])
+        print(*_records.shipped_logs(), sep="\\n")
+    """)
+    assert "fastest peer / tvmops" in printed
+    logs = sorted((ROOT / "tune_logs").glob("*.log"))
+    assert printed.splitlines()[-len(logs) :] == [
+        str(site / "tvmops" / "tune_logs" / log.name) for log in logs
+    ]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    """A page's examples run in order, and check their own results."""
+    monkeypatch.chdir(tmp_path)
+    examples = EXAMPLE.findall(page.read_text())
+    assert any("assert" in example for example in examples)
+    exec("\n".join(examples), {})
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
