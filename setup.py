@@ -5,5 +5,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["tvmops", "tvmops.*"]), "tvmops.tune_logs"],
     package_dir={"tvmops.tune_logs": "tune_logs"},
-    package_data={"tvmops": ["py.typed"], "tvmops.tune_logs": ["*.log"]},
+    package_data={
+        "tvmops": ["py.typed"],
+        "tvmops.testing._cuda": ["*.h"],
+        "tvmops.tune_logs": ["*.log"],
+    },
 )

@@ -21,7 +21,7 @@ def private_folders(tmp_path_factory):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-@pytest.fixture(params=["llvm"], scope="session")
+@pytest.fixture(params=["llvm", "cuda"], scope="session")
 def kind(request):
     """Each kind of target."""
     return request.param

@@ -1,5 +1,7 @@
 """Builds and runs operators the way a TVM user does."""
 
+import atexit
+import functools
 import os
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from tvm import te
 from tvm.target import Target
 
 import tvmops
+from tvmops import _gpu
 from tvmops._table import OPERATORS
 from tvmops.testing._arrays import assert_close
 
@@ -22,15 +25,29 @@ NEON = Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"
 
 
 def target_of(kind):
-    return tvmops.host_target()
+    return tvmops.host_target() if kind == "llvm" else _gpu.default_target()
+
+
+@functools.cache
+def cuda_runner():
+    runner = tvmops.testing.CudaRunner()
+    atexit.register(runner.close)
+    return runner
 
 
 def execute(kind, module, *calls):
-    """Runs "main" on each list of arrays, and returns the lists as it left them."""
-    function = tvm.build(module, target=target_of(kind))
+    """Runs "main" on each list of arrays, and returns the lists as it left them.
+
+    CUDA code runs on a GPU if there is one, and else on the CPU.
+    """
+    if kind == "cuda" and not _gpu.has_gpu():
+        return cuda_runner().run(module, *calls)
+    with target_of(kind) as target:
+        function = tvm.build(module, target=target)
+    device = tvm.cuda() if kind == "cuda" else tvm.cpu()
     results = []
     for arrays in calls:
-        tensors = [tvm.runtime.tensor(np.ascontiguousarray(array)) for array in arrays]
+        tensors = [tvm.runtime.tensor(np.ascontiguousarray(array), device) for array in arrays]
         function(*tensors)
         results.append([tensor.numpy() for tensor in tensors])
     return results

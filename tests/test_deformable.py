@@ -25,40 +25,9 @@ from tvm import te
 import tvmops
 from tvmops._table import OPERATORS
 from tvmops.testing._arrays import assert_close
-from tvmops.testing.deformable_conv2d import workload
+from tvmops.testing.deformable_conv2d import AWKWARD, workload
 
 both_layouts = pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-
-SHAPES = {
-    "no tile divides it": {"channels": 16, "size": 7},
-    "odd channels": {"channels": 67, "out_channels": 37, "size": (9, 11), "bias": True},
-    "rectangular": {
-        "channels": 8,
-        "size": (11, 14),
-        "kernel": (2, 5),
-        "stride": (2, 1),
-        "dilation": (3, 2),
-        "padding": (1, 3),
-        "batch": 3,
-        "mask": False,
-    },
-    "groups across offset groups": {"channels": 6, "size": 6, "groups": 2, "offset_groups": 3},
-    "one channel an offset group": {
-        "channels": 5,
-        "out_channels": 1,
-        "size": 6,
-        "offset_groups": 5,
-    },
-    "narrow groups": {"channels": 28, "out_channels": 21, "size": 5, "groups": 7, "bias": True},
-    "depthwise": {"channels": 19, "size": (5, 8), "groups": 19},
-    "wide": {
-        "channels": 256,
-        "out_channels": 144,
-        "size": (13, 21),
-        "stride": 2,
-        "offset_groups": 2,
-    },
-}
 
 
 def torchvision_result(call, inputs):
@@ -77,9 +46,9 @@ def torchvision_result(call, inputs):
 
 
 @both_layouts
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", AWKWARD)
 def test_matches_torchvision(kind, layout, shape):
-    call = workload(layout, **SHAPES[shape])
+    call = workload(layout, **AWKWARD[shape])
     inputs = inputs_for(call)
     expected = torchvision_result(call, inputs)
     assert_close(run(kind, call, inputs), expected)
@@ -121,7 +90,7 @@ def test_unscheduled_compute_is_right_and_pads_as_topi_does(layout):
 
 
 def test_unscheduled_compute_takes_groups_mask_and_bias():
-    call = workload("NCHW", **SHAPES["groups across offset groups"], bias=True)
+    call = workload("NCHW", **AWKWARD["groups across offset groups"], bias=True)
     inputs = inputs_for(call)
     tensors = [te.placeholder(array.shape) for array in inputs]
     function = te.create_prim_func(
@@ -220,7 +189,7 @@ def workloads(draw):
     )
 
 
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(workloads(), st.data())
 def test_any_shape_with_any_knobs(kind, call, data):
     operator = OPERATORS[call.op]

@@ -21,7 +21,8 @@ KNOBS = {
 
 # As the first release wrote it. Every later release must still read it.
 RELEASED_LINE = (
-    '{"input": ["{\\"kind\\":\\"llvm\\",\\"mtriple\\":\\"x86_64-linux-gnu\\",\\"mcpu\\":\\"haswell\\",'
+    '{"input": ["{\\"kind\\":\\"llvm\\",\\"mtriple\\":\\"x86_64-linux-gnu\\",'
+    '\\"mcpu\\":\\"haswell\\",'
     '\\"num-cores\\":4}", "deformable_conv2d_nhwc", [["TENSOR", [1, 9, 9, 16], "float32"], '
     '["TENSOR", [1, 9, 9, 18], "float32"], ["TENSOR", [3, 3, 16, 16], "float32"], [1, 1], '
     '[1, 1, 1, 1], [1, 1], 1, 1, "float32"], {"mask": ["TENSOR", [1, 9, 9, 9], "float32"], '

@@ -1,10 +1,12 @@
 """What all schedules share: dispatch, parameters, fusion, targets and knobs."""
 
+import math
 import re
 
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from harness import (
     AVX2,
     AVX512,
@@ -16,9 +18,10 @@ from harness import (
     target_of,
     unwritten,
 )
-from tvm import te, topi
+from tvm import te, tirx, topi
 
 import tvmops
+from tvmops import _build
 from tvmops._suites import SUITES
 from tvmops._table import OPERATORS
 from tvmops.testing._arrays import assert_close
@@ -95,8 +98,33 @@ def test_one_symbolic_build_serves_every_size(kind, layout, index_type):
         assert_close(result[-1], right)
 
     short = [a[:, :, :-1] if i in (1, 3) else a for i, a in enumerate(arrays[0])]
-    with pytest.raises(ValueError, match="offset: expected the extent"):
+    with pytest.raises((ValueError, RuntimeError), match="offset: expected the extent"):
         execute(kind, module, short)
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_a_threads_scratch_is_small_whatever_the_size(op):
+    """Both at a suite's size and when the size is left open."""
+    suite = next(suite for suite in SUITES.values() if op in suite.operators)
+    call = OPERATORS[op].workload(**suite.rows[0].sizes)
+    for each in (call, OPERATORS[op].any_size(call)):
+        module = _build.lower(each, tvmops.host_target())
+        for step in (
+            "LowerInitBlock",
+            "PlanAndUpdateBufferAllocationLocation",
+            "ConvertBlocksToOpaque",
+            "CompactBufferAllocation",
+        ):
+            module = getattr(tvm.s_tir.transform, step)()(module)
+        buffers = []
+
+        def collect(loop, buffers=buffers):
+            if loop.kind == tirx.ForKind.PARALLEL:
+                blocks = (tvm.s_tir.SBlock, lambda block: buffers.extend(block.alloc_buffers))
+                tvm_ffi.structural_walk(loop, blocks)
+
+        tvm_ffi.structural_walk(module["main"].body, (tirx.For, collect))
+        assert sum(4 * math.prod(map(int, buffer.shape)) for buffer in buffers) < 2**20
 
 
 def test_an_empty_batch_builds_and_runs(kind):

@@ -21,7 +21,7 @@ from tvmops.tune import _tuner
 from tvmops.tune.__main__ import main
 from tvmops.tune._measure import Measurer
 from tvmops.tune._search import Search
-from tvmops.tune._tasks import choose
+from tvmops.tune._tasks import Task, choose
 
 CALL = workload("NHWC", channels=8, size=(6, 7))
 TINY = ["--target", "llvm", "--op", CALL.op, "--shape", "channels=8,size=6x7"]
@@ -76,7 +76,9 @@ def test_bad_candidates_are_logged_and_survived(tmp_path, monkeypatch):
     monkeypatch.setattr(_tuner, "Search", InOrder)
     log = tmp_path / "trials.log"
     with contextlib.closing(Measurer(tvmops.host_target(), 12, faulty.build)) as measurer:
-        verdict = _tuner.Tuner(_tuner.Task("tiny", CALL), measurer, log, []).run(100, None, 0)
+        verdict = _tuner.Tuner(
+            Task("deformable", CALL.op, "tiny", {"channels": 8, "size": (6, 7)}), measurer, log, []
+        ).run(100, None, 0)
     assert {
         faulty.FAULTS.get(r.config["block_pixels"]): r.outcome for r in records.read_log(log)
     } == {

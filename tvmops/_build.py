@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -15,6 +15,7 @@ import tvm_ffi_orcjit
 from tvm import te
 from tvm.target import Target
 
+from tvmops import _environment, _nvrtc
 from tvmops._table import OPERATORS
 from tvmops._workload import TensorSpec, Workload
 
@@ -36,6 +37,13 @@ class Binary:
 
     def load(self) -> tvm_ffi.Module:
         return tvm_ffi_orcjit.default_session().load_module(list(self.objects))
+
+
+CompileCuda = Callable[[str, Target], bytes]
+
+
+def _nvrtc_cubin(source: str, target: Target) -> bytes:
+    return _nvrtc.compile_source(source, str(target.attrs["arch"])).cubin
 
 
 def lower(
@@ -65,17 +73,43 @@ def build(
     return compile_module(lower(workload, target, config, prepacked=prepacked), target)
 
 
-def compile_module(module: tvm.IRModule, target: Target) -> Binary:
-    objects: list[bytes] = []
-
-    def collect(_: str, files: list[str], **options: Any) -> None:
-        objects.extend(Path(file).read_bytes() for file in files)
-
-    collect.object_format = "o"  # type: ignore[attr-defined]
-    with target, tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
+def compile_module(
+    module: tvm.IRModule, target: Target, compile_cuda: CompileCuda = _nvrtc_cubin
+) -> Binary:
+    # Otherwise TVM compiles CUDA source itself, if it sees a driver, and with fast math.
+    source_only = _environment.setting("TVM_COMPILE_FORCE_FALLBACK", "1")
+    with target, source_only if target.kind.name == "cuda" else contextlib.nullcontext():
         library = tvm.tirx.build(module, target)
-        library.export_library(f"{folder}/unused", fcompile=collect, workspace_dir=folder)
-    return Binary(tuple(objects), _packing(module))
+    parts = [library]
+    if library.imports:
+        source = library.imports[0].inspect_source()
+        parts.append(_device_code(library, source, compile_cuda(source, target)))
+    with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
+        paths = [Path(folder, f"{i}.o") for i in range(len(parts))]
+        for part, path in zip(parts, paths, strict=True):
+            part.write_to_file(str(path))
+        return Binary(tuple(path.read_bytes() for path in paths), _packing(module))
+
+
+def _device_code(library: tvm_ffi.Module, source: str, cubin: bytes) -> tvm_ffi.Module:
+    """What `export_library` would link in for a CUDA module, with `cubin` in place of the source.
+
+    Without a driver TVM can only store source. A stored CUDA module is its format, its kernels'
+    signatures and its code; it ends the list of a library's imports. Lengths take eight bytes.
+    """
+
+    def sized(content: bytes) -> bytes:
+        return len(content).to_bytes(8, "little") + content
+
+    imports = tvm.get_global_func("runtime.ModulePackImportsToTensor")(library).numpy().tobytes()
+    tree, kind, stored = imports[8:].partition(sized(b"cuda"))
+    head, tail = sized(b"cuda"), sized(source.encode())
+    if not (stored[8:].startswith(head) and stored.endswith(tail)):
+        raise RuntimeError(f"TVM {tvm.__version__} stores CUDA modules in an unknown format")
+    signatures = stored[8 + len(head) : -len(tail)]
+    blob = sized(tree + kind + sized(sized(b"cubin") + signatures + sized(cubin)))
+    host = library.get_function("_get_target_string")()
+    return tvm.get_global_func("codegen.codegen_blob")(blob, False, host, "")
 
 
 def _packing(module: tvm.IRModule) -> Packing | None:

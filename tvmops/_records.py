@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from tvmops._workload import Workload
 
 FORMAT_VERSION = 0.2
@@ -126,6 +124,8 @@ def ranked(records: Iterable[Record]) -> list[Record]:
 
 def default_folder() -> Path:
     """Where the tuner writes unless told otherwise. It is no cache: nothing clears it."""
+    import platformdirs  # which a packed check does without
+
     return platformdirs.user_data_path("tvmops", appauthor=False) / "tune_logs"
 
 

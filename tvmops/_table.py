@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,14 +15,14 @@ from tvm.target import Target
 from tvmops import _checks as check
 from tvmops import testing
 from tvmops._target import as_target
-from tvmops._workload import Workload
+from tvmops._workload import TensorSpec, Workload
 from tvmops.compute._problem import Definition, Problem
-from tvmops.schedule import llvm
+from tvmops.schedule import cuda, llvm
 from tvmops.schedule._template import Schedule, Scheduler
 from tvmops.testing import deformable_conv2d
 from tvmops.testing._arrays import Array
 
-_BACKENDS = {"llvm": llvm}
+_BACKENDS = {"llvm": llvm, "cuda": cuda}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Operator:
     """Writes out a whole call from a few named sizes."""
     inputs: Callable[..., list[Array]]
     """Random, realistic arrays for a workload."""
+    awkward: Mapping[str, Mapping[str, Any]]
+    """Small sizes that reach a schedule's corners."""
 
     @property
     def definition(self) -> Definition:
@@ -39,6 +43,21 @@ class Operator:
 
     def problem(self, workload: Workload) -> Problem:
         return workload.call(self.definition.describe)
+
+    def any_size(self, workload: Workload) -> Workload:
+        """The same call with every extent left open that can be."""
+        call = workload.call(inspect.signature(self.definition.compute).bind).arguments
+        keys = {id(value): key for key, value in call.items()}
+
+        def opened(spec: TensorSpec) -> TensorSpec:
+            names = itertools.chain(
+                self.definition.axes.get(keys[id(spec)], ()), itertools.repeat(None)
+            )
+            return TensorSpec(
+                tuple(n or e for e, n in zip(spec.shape, names, strict=False)), spec.dtype
+            )
+
+        return workload.with_tensors(map(opened, workload.tensors))
 
     def scheduler(self, target: Target) -> Scheduler:
         return Scheduler(self.definition, self.schedules[target.kind.name]._template, target)
@@ -51,6 +70,7 @@ def _entry(name: str, examples: ModuleType, layout: str) -> Operator:
         getattr(testing, f"{name}_python"),
         functools.partial(examples.workload, layout),
         examples.inputs,
+        examples.AWKWARD,
     )
 
 

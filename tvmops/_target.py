@@ -11,6 +11,7 @@ from typing import Any
 import tvm
 from tvm.target import Target, codegen
 
+from tvmops import _gpu as gpu
 from tvmops._threads import start_pool, thread_count
 
 # A hypervisor may hide these from a CPU that has them, and LLVM may not know a new CPU's name.
@@ -39,12 +40,11 @@ def host_target() -> Target:
 
 @functools.cache
 def _host_target(cores: int) -> Target:
-    config = {
-        "kind": "llvm",
-        "mtriple": codegen.llvm_get_system_triple(),
-        "mcpu": codegen.llvm_get_system_cpu(),
-        "num-cores": cores,
-    }
+    config = dict(
+        llvm_target_of(
+            codegen.llvm_get_system_triple(), codegen.llvm_get_system_cpu(), cores
+        ).export()
+    )
     present = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
     implied = set(codegen.llvm_get_cpu_features(Target(config)))
     corrections = [
@@ -55,29 +55,47 @@ def _host_target(cores: int) -> Target:
     return Target({**config, "mattr": corrections} if corrections else config)
 
 
+def llvm_target_of(triple: str, cpu: str, cores: int) -> Target:
+    return Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu, "num-cores": cores})
+
+
 def target_for(name: str, device: tuple[str, int]) -> Target:
     """The target for the device that the tensor `name` is on."""
-    if device[0] != "cpu":
-        raise ValueError(f"{name}: expected a tensor on the CPU, got one on {device[0]}")
-    return host_target()
+    kind, index = device
+    if kind == "cpu":
+        return host_target()
+    if kind != "cuda":
+        raise ValueError(
+            f"{name}: expected a tensor on the CPU or a CUDA device, got one on {kind}"
+        )
+    if not gpu.has_gpu():
+        raise RuntimeError(
+            f"{name} is on a CUDA device, but TVM sees none: it needs a driver for CUDA 13, and "
+            "tvmops's 'cuda' extra"
+        )
+    return gpu.device_target(tvm.cuda(index))
 
 
 def as_target(target: Any) -> Target:
-    """`target` as a TVM target that we have schedules for."""
+    """`target` as a TVM target that we have schedules for. "cuda" is the first GPU, if any."""
+    if isinstance(target, str) and target == "cuda":
+        return gpu.default_target()
     try:
         parsed = Target(target)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(
             f"target: expected 'llvm', 'cuda', a dict or a Target, got {target!r} ({error})"
         ) from None
-    if parsed.kind.name != "llvm":
-        raise ValueError(f"target: expected the kind 'llvm', got {parsed.kind.name!r}")
+    if parsed.kind.name not in ("llvm", "cuda"):
+        raise ValueError(f"target: expected the kind 'llvm' or 'cuda', got {parsed.kind.name!r}")
     return parsed
 
 
 def chip_of(target: Target) -> tuple[Any, ...]:
     """What two targets must share for a tuning record of one to hold for the other."""
     attrs = target.attrs
+    if target.kind.name != "llvm":
+        return (target.kind.name, str(attrs.get("arch", "")), str(attrs.get("model", "")))
     features = tuple(sorted(str(feature) for feature in attrs.get("mattr", ())))
     return ("llvm", _architecture(target), str(attrs.get("mcpu", "")), features, _cores(target))
 

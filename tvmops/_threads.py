@@ -10,9 +10,10 @@ from pathlib import Path
 
 import tvm_ffi
 
+from tvmops import _environment
+
 _SHARE_ALL_CORES = -3  # TVM's affinity mode that pins no thread to one core
 _pool = threading.local()  # TVM keeps a pool for each calling thread
-_environment = threading.Lock()
 
 
 def thread_count() -> int:
@@ -33,22 +34,14 @@ def start_pool() -> int:
 
 def _configure(size: int) -> None:
     # Unless told not to, TVM pins threads to the first cores, whether or not they are ours.
-    with _environment:
-        chosen = "TVM_BIND_THREADS" in os.environ
-        os.environ.setdefault("TVM_BIND_THREADS", "0")
-        try:
-            cpus = [str(cpu) for cpu in itertools.islice(itertools.cycle(_allowed_cpus()), size)]
-            tvm_ffi.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, size, cpus)
-        finally:
-            if not chosen:
-                del os.environ["TVM_BIND_THREADS"]
+    with _environment.setting("TVM_BIND_THREADS", os.environ.get("TVM_BIND_THREADS", "0")):
+        cpus = [str(cpu) for cpu in itertools.islice(itertools.cycle(_allowed_cpus()), size)]
+        tvm_ffi.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, size, cpus)
     _pool.size = size
 
 
 def _after_fork() -> None:
     """A forked child inherits the pool but not its threads, and would wait for them for ever."""
-    global _environment
-    _environment = threading.Lock()
     if hasattr(_pool, "size"):
         _configure(1)
 

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 _START_SECONDS = 300
 
@@ -39,13 +39,14 @@ class Worker:
         *,
         environment: Mapping[str, str] | None = None,
         without: Sequence[str] = ("torch",),
+        stderr: IO[bytes] | None = None,
     ) -> None:
         self._setup, self._environment, self._without = setup, environment or {}, without
+        self._stderr = stderr
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
-        if self._child is None:
-            self._start()
+        self.start()
         assert self._child is not None
         process, connection = self._child
         try:
@@ -70,7 +71,9 @@ class Worker:
             child[0].wait()
             child[1].close()
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        if self._child is not None:
+            return
         ours, theirs = socket.socketpair()
         path = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[1])])
         with theirs:
@@ -78,11 +81,16 @@ class Worker:
                 [sys.executable, "-m", __name__, str(theirs.fileno()), *self._without],
                 env={**os.environ, "PYTHONPATH": path, **self._environment},
                 stdin=subprocess.DEVNULL,
+                stderr=self._stderr,
                 pass_fds=[theirs.fileno()],
             )
         self._child = process, Connection(ours.detach())
         if self._setup is not None:
-            self.call(self._setup, timeout=_START_SECONDS)
+            try:
+                self.call(self._setup, timeout=_START_SECONDS)
+            except WorkerError:
+                self.close()
+                raise
 
 
 def _serve(descriptor: str, *without: str) -> None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm import te, topi
 
-from tvmops import host_target, ops, testing
+import tvmops
+from tvmops import testing
 from tvmops._suites._runtimes import on_device, onnx_model, onnx_peers, to_numpy, torch_runs
 from tvmops._suites._suite import Contender, Row, Run, Suite, ours
 from tvmops._workload import Workload
@@ -51,10 +50,12 @@ def _tvmops(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
     if layout == "NHWC":
         weight = weight.transpose(3, 2, 0, 1)
     x, offset, weight, mask = on_device((x, offset, weight, mask), device)
-    packed, (stride, padding, dilation) = ops.pack_weight(weight), workload.args[3:6]
+    packed, (stride, padding, dilation) = tvmops.ops.pack_weight(weight), workload.args[3:6]
+
+    deform_conv2d = tvmops.ops.deform_conv2d
 
     def call() -> Any:
-        return ops.deform_conv2d(
+        return deform_conv2d(
             x, offset, packed, None, stride, padding, dilation, mask, layout=layout
         )
 
@@ -107,10 +108,13 @@ def _dense(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
 
 def _topi(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
     """TOPI has no mask and its own border, so it is given a little less to do."""
+    import tvm
+    from tvm import te, topi
+
     inputs, options = (arrays[0], arrays[1], arrays[2]), workload.args[3:]
     tensors = [te.placeholder(array.shape) for array in inputs]
     out = topi.nn.deformable_conv2d_nhwc(*tensors, *options)
-    function = tvm.compile(te.create_prim_func([*tensors, out]), host_target())
+    function = tvm.compile(te.create_prim_func([*tensors, out]), tvmops.host_target())
     expected = testing.deformable_conv2d_nhwc_python(*inputs, *options)
     buffers = [tvm.runtime.tensor(array) for array in (*inputs, np.empty_like(expected))]
     return [Run(lambda: function(*buffers), lambda _: buffers[-1].numpy(), expected)]

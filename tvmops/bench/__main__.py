@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tvmops import _cli as cli
+from tvmops._gpu import has_gpu
 from tvmops._suites import SUITES
 from tvmops.bench import _report as report
 from tvmops.bench._run import entrants, run_suite
@@ -22,6 +23,7 @@ _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m tvmops.bench", description=__doc__)
     add = parser.add_argument
+    add("--target", default="llvm", choices=("llvm", "cuda"), help="this CPU, or the first GPU")
     add("--suite", action="append", choices=SUITES, help="may be repeated (default: all)")
     add("--row", metavar="TEXT", help="only the rows whose label holds TEXT")
     add("--rounds", type=cli.positive_int, default=5, help="turns for each contender (default: 5)")
@@ -39,6 +41,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         )
     if options.chart and not importlib.util.find_spec("matplotlib"):
         parser.error("--chart needs matplotlib: install it, or tvmops's 'bench' extra")
+    if options.target == "cuda" and not (importlib.util.find_spec("torch") and has_gpu()):
+        parser.error("--target cuda needs a GPU, and tvmops's 'cuda' and 'torch' extras")
     names = dict.fromkeys(options.suite or SUITES)
     options.rows = {name: cli.matching(SUITES[name].rows, options.row) for name in names}
     if not any(options.rows.values()):
@@ -48,7 +52,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _measure(options: argparse.Namespace) -> dict[str, Any]:
-    device = "cpu"
+    device = "cuda" if options.target == "cuda" else "cpu"
     chosen = {
         name: entrants(SUITES[name], device, peers=not options.no_peers)
         for name, rows in options.rows.items()

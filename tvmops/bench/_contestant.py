@@ -15,8 +15,10 @@ from tvmops.testing._arrays import Array, assert_close
 
 # Peers round coordinates and order their sums in their own ways.
 _PEER_TOLERANCE = 1e-3
+# Launches between waits, so that a GPU stays busy as it does in a model.
+GPU_BURST = 10
 
-_calls: list[Callable[[], Any]] = []
+calls: list[Callable[[], Any]] = []
 
 
 def prepare(
@@ -24,7 +26,7 @@ def prepare(
 ) -> float:
     """Checks the contender's output in each setting. Returns the time that one call took."""
     contender = next(c for c in SUITES[suite].contenders if c.name == name)
-    _calls.clear()
+    calls.clear()
     elapsed = []
     for run in contender.prepare(workload, arrays, device):
         start = time.perf_counter()
@@ -34,28 +36,32 @@ def prepare(
             tolerance = None if contender.role == "ours" else _PEER_TOLERANCE
             right = expected if run.expected is None else run.expected
             assert_close(run.result(value), right, tolerance)
-        _calls.append(run.call if device == "cpu" else _finishing(run.call))
+        calls.append(run.call)
     wait_until_idle()
     return min(elapsed)
 
 
-def one_round(seconds: float) -> list[float]:
+def one_round(seconds: float, device: str) -> list[float]:
     """The median time in each setting, after a warm-up."""
     medians = []
-    for call in _calls:
+    burst = 1 if device == "cpu" else GPU_BURST
+    for call in (finishing(call, device, burst) for call in calls):
         warm_up = time_calls(call, seconds / 3)
         # A call that outlasts the round warms itself up.
         times = warm_up if warm_up[0] > seconds else time_calls(call, seconds)
-        medians.append(statistics.median(times))
+        medians.append(statistics.median(times) / burst)
         wait_until_idle()
     return medians
 
 
-def _finishing(call: Callable[[], Any]) -> Callable[[], None]:
-    synchronize = sys.modules["torch"].cuda.synchronize
+def finishing(call: Callable[[], Any], device: str, burst: int) -> Callable[[], Any]:
+    """Makes `burst` calls and waits for their work."""
+    if device == "cpu":
+        return call
 
     def finished() -> None:
-        call()
-        synchronize()
+        for _ in range(burst):
+            call()
+        sys.modules["torch"].cuda.synchronize()
 
     return finished

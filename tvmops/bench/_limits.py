@@ -1,4 +1,4 @@
-"""What this CPU can do at best: its rate of multiply-adds, and its rate of copying."""
+"""What the hardware can do at best: its rate of multiply-adds, and its rate of copying."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tvm import s_tir, te
 
 from tvmops._target import cpu_of, host_target
 from tvmops._timing import time_calls, wait_until_idle
+from tvmops.bench._contestant import GPU_BURST, finishing
 
 _SECONDS = 0.15
 
@@ -51,8 +52,24 @@ def copy_rate(total_bytes: int) -> float:
     return float(8 * np.prod(shape)) / statistics.median(_time(sch, [source, out]))
 
 
-def limit_seconds(flops: int, total_bytes: int) -> float:
-    return max(flops / fma_peak(), total_bytes / copy_rate(total_bytes))
+@functools.cache
+def torch_rates(device: str, side: int = 4096) -> tuple[float, float]:
+    """A GPU's FLOP/s and bytes a second, from PyTorch's float32 matrix product and copy."""
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = False
+    square, flat = torch.rand(side, side, device=device), torch.rand(2, 8 * side**2, device=device)
+    burst = 1 if device == "cpu" else GPU_BURST
+    product, copy = (
+        min(time_calls(finishing(call, device, burst), _SECONDS, least=3)) / burst
+        for call in (lambda: square @ square, lambda: flat[0].copy_(flat[1]))
+    )
+    return 2 * side**3 / product, flat.nbytes / copy
+
+
+def limit_seconds(flops: int, total_bytes: int, device: str) -> float:
+    peak, rate = (fma_peak(), copy_rate(total_bytes)) if device == "cpu" else torch_rates(device)
+    return max(flops / peak, total_bytes / rate)
 
 
 def _time(sch: s_tir.Schedule, tensors: list[Any]) -> list[float]:

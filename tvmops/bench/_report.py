@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import importlib.metadata
-import platform
-import re
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import tvmops
+from tvmops._gpu import default_target
+from tvmops._machine import cpu_name
 from tvmops._suites._suite import Contender
 from tvmops.bench import _limits
 from tvmops.bench._run import RowResult
@@ -22,12 +21,14 @@ def machine(contenders: Sequence[Contender], device: str) -> dict[str, Any]:
     target = tvmops.host_target()
     packages = dict.fromkeys(["apache-tvm", *(p for c in contenders for p in c.packages)])
     facts = {
-        "cpu": f"{_cpu_name()} ({target.attrs['mcpu']})",
+        "cpu": f"{cpu_name()} ({target.attrs['mcpu']})",
         "threads": int(target.attrs["num-cores"]),
         "versions": {US: tvmops.__version__} | {name: _version(name) for name in packages},
     }
     if device == "cpu":
         facts["fma_peak_gflops"] = round(_limits.fma_peak() / 1e9)
+    else:
+        facts["gpu"] = "{model} ({arch})".format_map(dict(default_target().attrs))
     return facts
 
 
@@ -38,7 +39,7 @@ def row_data(result: RowResult, contenders: Sequence[Contender]) -> dict[str, An
     return {
         "label": result.label,
         "flops": result.flops,
-        "limit_ms": result.limit and result.limit * 1e3,
+        "limit_ms": result.limit * 1e3,
         "ms": {
             c.name: result.seconds[c.name] * 1e3 for c in contenders if c.name in result.seconds
         },
@@ -99,8 +100,8 @@ def summary_lines(ratios: dict[str, Any]) -> list[str]:
     ]
 
 
-def _figure(ms: float | None) -> str:
-    return "-" if ms is None else f"{ms:.0f}" if ms >= 100 else f"{ms:#.3g}"
+def _figure(ms: float) -> str:
+    return f"{ms:.0f}" if ms >= 100 else f"{ms:#.3g}"
 
 
 def _version(package: str) -> str:
@@ -108,9 +109,3 @@ def _version(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:  # installed under another name
         return "unknown"
-
-
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.processor() or platform.machine()

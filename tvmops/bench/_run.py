@@ -24,7 +24,7 @@ _SLOW_SECONDS = 0.5
 class RowResult:
     label: str
     flops: int = 0
-    limit: float | None = None
+    limit: float = 0
     seconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
 
@@ -59,7 +59,9 @@ def run_suite(
             for name in timed * rounds:
                 try:
                     if name not in result.errors:
-                        medians[name].append(workers[name].call(_contestant.one_round, seconds))
+                        medians[name].append(
+                            workers[name].call(_contestant.one_round, seconds, device)
+                        )
                 except WorkerError as error:
                     result.errors[name] = str(error)
             for name in set(timed) - set(result.errors):
@@ -95,9 +97,8 @@ def _prepare(
     expected[True] = expected[False] if last is first else np.moveaxis(expected[False], -1, 1)
 
     result.flops = last.problem(workloads[False]).flops
-    if device == "cpu":
-        moved = sum(array.nbytes for array in (*arrays[False], expected[False]))
-        result.limit = _limits.limit_seconds(result.flops, moved)
+    moved = sum(array.nbytes for array in (*arrays[False], expected[False]))
+    result.limit = _limits.limit_seconds(result.flops, moved, device)
 
     timed = []
     for contender in contenders:

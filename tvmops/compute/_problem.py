@@ -45,10 +45,17 @@ class Definition:
 
     compute: Callable[..., Any]
     describe: Callable[..., Problem]
+    axes: Mapping[str, Sequence[str | None]]
+    """For each operand, names for the extents that may be left open until run time."""
 
     @property
     def name(self) -> str:
         return self.compute.__name__
+
+
+def open_axes(layout: str, prefix: str = "") -> tuple[str | None, ...]:
+    """All but the channels. `prefix` tells one grid of pixels from another."""
+    return tuple(None if a == "C" else "N" if a == "N" else prefix + a for a in layout)
 
 
 def accumulator_type(*dtypes: str) -> str:

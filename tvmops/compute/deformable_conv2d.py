@@ -21,7 +21,14 @@ from tvm import te, tirx
 
 from tvmops import _checks as check
 from tvmops._checks import Extent, Shaped
-from tvmops.compute._problem import Definition, accumulator_type, arrange, by_axis, call_attrs
+from tvmops.compute._problem import (
+    Definition,
+    accumulator_type,
+    arrange,
+    by_axis,
+    call_attrs,
+    open_axes,
+)
 from tvmops.compute._window import Window, slide
 
 
@@ -109,7 +116,13 @@ class Deformable:
         """Where a tap samples along `axis`; -2 stands for anywhere off the map, and for NaN."""
         real = self.accumulator
         at = tirx.Cast(real, grid) + offset.astype(real)
-        begun = at >= 0 if self.border == "topi" else at > -1
+        begun = at > -1
+        if self.border == "topi":
+            # By its bits, as fast math would take a tiny negative offset for zero.
+            unsigned = real.replace("float", "uint")
+            sign = tirx.const(2 ** (int(real[-2:]) - 1), unsigned)
+            negative = tirx.reinterpret(unsigned, offset.astype(real)) > sign
+            begun = tirx.all(at >= 0, tirx.any(grid != 0, tirx.Not(negative)))
         inside = tirx.all(begun, at < tirx.Cast(real, self.window.size[axis]))
         return tirx.Select(inside, at, tirx.const(-2, real))
 
@@ -288,5 +301,11 @@ def _convolve(layout: str, **arguments: Any) -> te.Tensor:
     return te.compute(problem.out_shape, finish, name=problem.name, attrs=attrs)
 
 
-NCHW = Definition(deformable_conv2d_nchw, functools.partial(describe, "NCHW"))
-NHWC = Definition(deformable_conv2d_nhwc, functools.partial(describe, "NHWC"))
+def _definition(compute: Any, layout: str) -> Definition:
+    outputs = open_axes(layout, "out_")
+    axes = {"data": open_axes(layout), "offset": outputs, "mask": outputs}
+    return Definition(compute, functools.partial(describe, layout), axes)
+
+
+NCHW = _definition(deformable_conv2d_nchw, "NCHW")
+NHWC = _definition(deformable_conv2d_nhwc, "NHWC")

@@ -5,15 +5,19 @@ A result is of the same kind as the first argument, and on its device.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import tvm
 import tvm_ffi
+
+from tvmops._gpu import VECTOR_BYTES
 
 Device = tuple[str, int]
 CPU: Device = ("cpu", 0)
@@ -22,6 +26,11 @@ CPU: Device = ("cpu", 0)
 _ALIGNMENT = 64
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _DEVICE_KINDS = {1: "cpu", 2: "cuda", 3: "cpu"}  # DLPack's codes; 3 is pinned host memory
+_last_streams = threading.local()
+
+
+class StridedError(ValueError):
+    """Only its own library could copy this tensor."""
 
 
 class Kind:
@@ -45,11 +54,23 @@ class Kind:
         if self.device(array) == CPU and str(tensor.dtype) != "bfloat16":
             return _NUMPY.readable(np.from_dlpack(array))
         if not tensor.is_contiguous():
-            raise ValueError(f"expected a contiguous {type(array).__name__}, got a strided one")
-        return tensor
+            raise StridedError("expected a contiguous tensor, got a strided one")
+        misaligned = self.device(array) != CPU and tensor.data_ptr() % VECTOR_BYTES
+        return tensor.copyto(tensor.device) if misaligned else tensor
+
+    @contextlib.contextmanager
+    def launching(self, like: Any) -> Iterator[None]:
+        """Surrounds the work on a GPU. It goes on TVM's current stream, which exporting a tensor
+        orders after its producer; another library would not know to wait for that stream."""
+        yield
+        if not isinstance(like, tvm_ffi.Tensor):
+            tvm.device(*self.device(like)).sync()
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any) -> Any:
         return tvm.runtime.empty(tuple(shape), dtype, tvm.device(*self.device(like)))
+
+    def stream(self, like: Any) -> int:
+        return int(tvm_ffi.get_raw_stream(tvm.device(*self.device(like))) or 0)
 
     def copy(self, array: Any) -> Any:
         source = self._tensor(self.readable(array))
@@ -117,10 +138,27 @@ class _Torch(Kind):
         if array.requires_grad:
             array = array.detach()
         # A lazily negated tensor would be exported without its sign.
-        return (array.resolve_neg() if array.is_neg() else array).contiguous()
+        array = (array.resolve_neg() if array.is_neg() else array).contiguous()
+        return array.clone() if array.is_cuda and array.data_ptr() % VECTOR_BYTES else array
+
+    @contextlib.contextmanager
+    def launching(self, like: Any) -> Iterator[None]:
+        """TVM takes the current stream from torch's tensors. But it reuses a thread's scratch
+        memory as soon as a launch is queued, so a new stream must wait for the one before."""
+        cuda = sys.modules["torch"].cuda
+        with cuda.device(like.device):
+            stream = cuda.current_stream()
+            before = vars(_last_streams).get(str(like.device), stream)
+            if before != stream and not cuda.is_current_stream_capturing():
+                stream.wait_stream(before)
+            vars(_last_streams)[str(like.device)] = stream
+            yield
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any) -> Any:
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+
+    def stream(self, like: Any) -> int:
+        return int(sys.modules["torch"].cuda.current_stream(like.device).cuda_stream)
 
     def copy(self, array: Any) -> Any:
         return self.readable(array).clone()

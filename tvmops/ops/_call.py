@@ -10,13 +10,13 @@ from tvmops._table import OPERATORS
 from tvmops._target import target_for
 from tvmops._threads import start_pool
 from tvmops._workload import TensorSpec, Workload
-from tvmops.ops._arrays import Device, kind_of
+from tvmops.ops._arrays import Device, Kind, StridedError, kind_of
 from tvmops.ops._kernels import Kernel, kernel_for
 from tvmops.ops._packed import PackedWeight
 
 Specs = Mapping[str, TensorSpec]
-# Checks a call; returns its workload, and the same with names for the sizes that may change.
-Translate = Callable[..., tuple[Workload, Workload]]
+# Checks a call, and writes it as a workload of those very specs.
+Translate = Callable[..., Workload]
 
 _MAX_PLANS = 4096
 
@@ -28,6 +28,7 @@ class _Plan:
     order: tuple[str, ...]
     out_shape: tuple[int, ...]
     out_dtype: str
+    on_gpu: bool
 
 
 _plans: dict[Any, _Plan] = {}
@@ -47,15 +48,28 @@ def run(translate: Translate, arrays: dict[str, Any], *options: Any) -> Any:
             _plans.clear()
         _plans[key] = plan
 
-    first = plan.order[0]
-    like, kind = arrays[first], kinds[first]
+    like, kind = arrays[plan.order[0]], kinds[plan.order[0]]
     out = kind.empty(plan.out_shape, plan.out_dtype, like)
-    if (kernel := plan.kernel) is not None:
-        inputs = [kinds[name].readable(arrays[name]) for name in plan.order]
-        if kernel.packing is not None:
-            inputs[kernel.packing.index] = inputs[kernel.packing.index]._for_kernel(kernel)
-        kernel.main(*inputs, kind.readable(out))
+    if plan.on_gpu:
+        with kind.launching(like):
+            _launch(plan, arrays, kinds, kind.readable(out))
+    else:
+        _launch(plan, arrays, kinds, kind.readable(out))
     return kind.result(out, like)
+
+
+def _launch(plan: _Plan, arrays: dict[str, Any], kinds: dict[str, Kind], out: Any) -> None:
+    if (kernel := plan.kernel) is None:
+        return
+    inputs = []
+    for name in plan.order:
+        try:
+            inputs.append(kinds[name].readable(arrays[name]))
+        except StridedError as error:
+            raise ValueError(f"{name}: {error}") from None
+    if kernel.packing is not None:
+        inputs[kernel.packing.index] = inputs[kernel.packing.index]._for_kernel(kernel)
+    kernel.main(*inputs, out)
 
 
 def _plan(translate: Translate, arrays: dict[str, Any], options: tuple[Any, ...]) -> _Plan:
@@ -67,15 +81,15 @@ def _plan(translate: Translate, arrays: dict[str, Any], options: tuple[Any, ...]
         specs[name] = TensorSpec(tuple(map(int, kind.signature(array)[0])), kind.dtype(array))
         devices[name] = kind.device(array)
     target = target_for(*_one_device(devices))
-    workload, general = translate(specs, *options)
+    workload = translate(specs, *options)
     names = {id(spec): name for name, spec in specs.items()}
     order = tuple(names[id(spec)] for spec in workload.tensors)
     problem = OPERATORS[workload.op].problem(workload)
     kernel = None
     if 0 not in problem.out_shape:
         prepacked = isinstance(arrays.get("weight"), PackedWeight)
-        kernel = kernel_for(workload, general, target, prepacked)
-    return _Plan(kernel, order, problem.out_shape, problem.out_dtype)
+        kernel = kernel_for(workload, target, prepacked)
+    return _Plan(kernel, order, problem.out_shape, problem.out_dtype, target.kind.name == "cuda")
 
 
 def _one_device(devices: Mapping[str, Device]) -> tuple[str, Device]:
@@ -92,12 +106,3 @@ def _one_device(devices: Mapping[str, Device]) -> tuple[str, Device]:
 def given(**arrays: Any) -> dict[str, Any]:
     """The optional arrays that are present."""
     return {name: array for name, array in arrays.items() if array is not None}
-
-
-def any_size(spec: TensorSpec, layout: str, prefix: str = "") -> TensorSpec:
-    """`spec` with a name for every extent but its channels'."""
-    shape = (
-        extent if axis == "C" else "N" if axis == "N" else prefix + axis
-        for axis, extent in zip(layout, spec.shape, strict=True)
-    )
-    return TensorSpec(tuple(shape), spec.dtype)

@@ -8,7 +8,7 @@ from tvmops import _checks as check
 from tvmops._workload import Workload
 from tvmops.compute._problem import by_axis
 from tvmops.compute.deformable_conv2d import describe
-from tvmops.ops._call import Specs, any_size, given, run
+from tvmops.ops._call import Specs, given, run
 
 
 def deform_conv2d(
@@ -36,7 +36,7 @@ def deform_conv2d(
 
 def _translate(
     specs: Specs, stride: Any, padding: Any, dilation: Any, layout: str, border: str
-) -> tuple[Workload, Workload]:
+) -> Workload:
     check.one_of("layout", layout, ("NCHW", "NHWC"))
     x, offset, weight = specs["x"], specs["offset"], specs["weight"]
     channels = by_axis(layout, check.tensor_shape("x", x, layout))["C"]
@@ -68,7 +68,4 @@ def _translate(
         padding = check.integers("padding", padding, least=0)
     window = problem.window
     args = (x, offset, weight, window.stride, padding, window.dilation, offset_groups, groups)
-    workload = Workload(problem.name, args, kwargs)
-    general = [any_size(x, layout), any_size(offset, layout, "out_"), weight]
-    general += [any_size(s, layout, "out_") if k == "mask" else s for k, s in optional.items()]
-    return workload, workload.with_tensors(general)
+    return Workload(problem.name, args, kwargs)

@@ -36,9 +36,9 @@ _sized: collections.Counter[str] = collections.Counter()
 _lock = threading.Lock()
 
 
-def kernel_for(workload: Workload, general: Workload, target: Target, prepacked: bool) -> Kernel:
-    """`general` is `workload` with names in place of the sizes that may change."""
+def kernel_for(workload: Workload, target: Target, prepacked: bool) -> Kernel:
     operator = OPERATORS[workload.op]
+    general = operator.any_size(workload)
     tuned = operator.scheduler(target).tuned(operator.problem(workload))
 
     def key(call: Workload, config: Config | None) -> str:

@@ -8,7 +8,7 @@ import tvm
 
 from tvmops import _checks as check
 from tvmops._workload import TensorSpec
-from tvmops.ops._arrays import Device, Kind, kind_of, register
+from tvmops.ops._arrays import CPU, Device, Kind, kind_of, register
 from tvmops.ops._kernels import Kernel
 
 
@@ -42,6 +42,8 @@ class PackedWeight:
             spec = kernel.packing.spec
             packed = tvm.runtime.empty(spec.shape, spec.dtype, tvm.device(*self._device))
             kernel.pack(self._kind.readable(self._values), packed)
+            if self._device != CPU:  # any stream may read it from now on
+                packed.device.sync(self._kind.stream(self._values))
             self._layouts[kernel.packing.layout] = packed
         return packed
 

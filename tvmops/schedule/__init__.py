@@ -1,5 +1,5 @@
 """Schedules: one package a kind of target, one module an operator."""
 
-from tvmops.schedule import llvm
+from tvmops.schedule import cuda, llvm
 
-__all__ = ["llvm"]
+__all__ = ["cuda", "llvm"]

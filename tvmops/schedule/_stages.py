@@ -11,9 +11,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from tvmops import _checks as check
@@ -22,6 +23,7 @@ from tvmops.compute._problem import read_call
 from tvmops.schedule import _graph as graph
 from tvmops.schedule._graph import cast_index
 from tvmops.schedule._interior import split_off_interiors
+from tvmops.schedule._placement import placed, redirect_stores
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,25 @@ class Operand:
 
     shape: tuple[Extent, ...]
     dtype: str
+
+
+class Element(NamedTuple):
+    value: Any
+    place: Sequence[Any]
+    exists: Any = True
+    """False where a tile overhangs the output."""
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """Several axes of independent work as one. Fusing loops of run-time extents does as much, but
+    TVM then no longer sees that each job needs only its own small part of a buffer."""
+
+    count: Extent
+    extents: tuple[Extent, ...]
+
+    def __call__(self, job: Any) -> list[Any]:
+        return _reshaped([job], [self.count], self.extents)
 
 
 class Stages:
@@ -50,6 +71,7 @@ class Stages:
         self._result, (_, self._operands, self.options) = calls[0]
         self._params = _parameters([t for t in tensors if graph.is_input(t)], outs, args)
         self._views: list[tuple[te.Tensor, int]] = []
+        self._outputs: list[tuple[te.Tensor, te.Tensor]] = []
         self._bound: dict[Any, Any] = {}
         self._conditions: list[tuple[Any, str]] = []
         self._sizes = {var: self._bind(var.name, var) for var in _variables(self._params)}
@@ -71,6 +93,10 @@ class Stages:
             return value
         return int(value) if isinstance(value, tirx.IntImm) else self._bind(name, value)
 
+    def jobs(self, *extents: Extent) -> Jobs:
+        named = tuple(self.extent("extent", extent) for extent in extents)
+        return Jobs(self.extent("jobs", math.prod(named)), named)
+
     def require_shapes(self, shapes: dict[str, tuple[Extent, ...]]) -> None:
         """Makes the function check, when it runs, the extents that could not be checked before."""
         for key, operand in self.operands().items():
@@ -88,7 +114,7 @@ class Stages:
             return self._view(tensor, shape)
 
         def value(*index: Any) -> Any:
-            return self._inline(tensor, _unravel(_ravel(index, shape), own), self._load)
+            return self._inline(tensor, _reshaped(index, shape, own), self._load)
 
         self.plain.append(f"{operand}_{len(self.plain)}")
         return te.compute(shape, value, name=self.plain[-1])
@@ -106,15 +132,18 @@ class Stages:
         return self._view(parameter, shape)
 
     def write(
-        self, shape: Sequence[Extent], value: Callable[..., Any], name: str = "out"
-    ) -> te.Tensor:
-        """The last stage: the operator's `value`, reshaped, with the user's stages applied."""
-        own = self._operand(self._out).shape
+        self, tiles: Sequence[Extent], shape: Sequence[Extent], element: Callable[..., Element]
+    ) -> None:
+        """Adds the last stage, "out", shaped as `tiles`, with the user's stages folded in.
+
+        `element` gives each of its elements, and its index in the output reshaped to `shape`.
+        """
+        own = [self.extent("extent", e) for e in self._operand(self._out).shape]
         if not tvm.sym.Analyzer().can_prove(_same_shape(self._out.shape, self._result.shape)):
             raise _not_element_wise(self._out)
 
         def fused(*index: Any) -> Any:
-            result = value(*index).astype(str(self._result.dtype))
+            value, place, exists = element(*index)
             # Fresh variables show whether the operator is read anywhere but at this element.
             axes = [te.var(f"i{axis}") for axis in range(len(own))]
 
@@ -124,16 +153,17 @@ class Stages:
                 moved = [(a, i) for a, i, e in zip(at, axes, own, strict=True) if str(e) != "1"]
                 if not all(tvm.sym.Analyzer().can_prove_equal(cast_index(a), i) for a, i in moved):
                     raise _not_element_wise(self._out)
-                return result
+                return value.astype(str(self._result.dtype))
 
-            place = dict(
-                zip(axes, map(cast_index, _unravel(_ravel(index, shape), own)), strict=True)
-            )
-            return graph.substitute(self._inline(self._out, axes, load), place)
+            address = cast_index(_ravel(place, shape))
+            where = dict(zip(axes, _reshaped(place, shape, own), strict=True))
+            result = graph.substitute(self._inline(self._out, axes, load), where)
+            return placed(result, address, tirx.all(tirx.const(True, "bool"), exists))
 
-        stage = te.compute(shape, fused, name=name)
+        stage = te.compute(tiles, fused, name="out")
+        flat = self._view(self._out, [self.extent("elements", math.prod(own))])
+        self._outputs.append((stage, flat))
         self._views.append((stage, self._parameter(self._out)))
-        return stage
 
     def schedule(self) -> s_tir.Schedule:
         """The stages made so far, as plain loops."""
@@ -141,7 +171,7 @@ class Stages:
         function = te.create_prim_func([*views, *self._bound])
         return s_tir.Schedule(function, error_render_level="fast")
 
-    def function(self, schedule: s_tir.Schedule | None) -> tirx.PrimFunc:
+    def function(self, schedule: s_tir.Schedule | None, alignment: int | None) -> tirx.PrimFunc:
         """The scheduled loops, if there is any work, under the user's signature."""
         limits = [
             (_elements(t.shape) <= check.MAX_ELEMENTS, f"{t.op.name}: {_TOO_LARGE}")
@@ -154,7 +184,15 @@ class Stages:
             *(_assertion(*condition) for condition in self._conditions),
         ]
         viewed = [parameter for _, parameter in self._views]
-        return _wrap("main", self._params, prologue, schedule, viewed)
+        inner = None
+        if schedule is not None:
+            inner = schedule.mod["main"]
+            buffers = dict(zip((view.op for view, _ in self._views), inner.params, strict=False))
+            outputs = {buffers[stage.op]: buffers[flat.op] for stage, flat in self._outputs}
+            inner = split_off_interiors(redirect_stores(inner, outputs))
+        if inner is not None and not check.is_static(*check.extents_of(self._out)):
+            inner = _unless_empty(inner, _elements(self._out.shape))
+        return _wrap("main", self._params, prologue, inner, viewed, alignment)
 
     def _bind(self, name: str, value: Any) -> Any:
         var = te.var(name)
@@ -202,21 +240,27 @@ def standalone(
     """A function of its own for one simple stage."""
     schedule = s_tir.Schedule(te.create_prim_func([source, stage]))
     plain(schedule, stage.op.name)
-    return _wrap(name, [source, stage], [], schedule, [0, 1])
+    return _wrap(name, [source, stage], [], schedule.mod["main"], [0, 1], None)
 
 
 def _wrap(
     name: str,
     params: Sequence[te.Tensor],
     prologue: Sequence[Any],
-    schedule: s_tir.Schedule | None,
+    inner: tirx.PrimFunc | None,
     viewed: Sequence[int],
+    alignment: int | None,
 ) -> tirx.PrimFunc:
-    """A function of `params` round `schedule`, whose tensors are views of `viewed`."""
+    """A function of `params` round `inner`, whose tensors are views of `viewed`."""
     buffers = [_unaligned_buffer(tensor) for tensor in params]
     body, scratch = [*prologue, tirx.Evaluate(0)], []
-    if schedule is not None:
-        inner = split_off_interiors(schedule.mod["main"])
+    for buffer in buffers if alignment else ():
+        message = f"{buffer.name}: expected data aligned to {alignment} bytes"
+        # TVM's passes refuse a pointer cast to an integer, so LLVM takes its low bits.
+        mask = tirx.const((alignment or 1) - 1, "int64")
+        low_bits = tirx.call_llvm_pure_intrin(buffer.data.ty, "llvm.ptrmask", buffer.data, mask)
+        body.append(_assertion(tirx.isnullptr(low_bits), message))
+    if inner is not None:
         for view, index in zip(inner.params, viewed, strict=False):
             body.append(tirx.DeclBuffer(view, data=buffers[index].data))
         body.append(inner.body.block.body)
@@ -225,6 +269,14 @@ def _wrap(
     function = tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root))
     attrs = {"global_symbol": name, "s_tir": True, "tirx.noalias": True, "tirx.is_scheduled": True}
     return function.with_attrs(attrs)
+
+
+def _unless_empty(function: tirx.PrimFunc, elements: Any) -> tirx.PrimFunc:
+    """A GPU refuses a launch of no blocks. TVM puts no barrier under an `if`, hence the loop."""
+    root, turns = function.body.block, cast_index(te.min(elements, 1))
+    once = tirx.For(te.var("once"), 0, turns, tirx.ForKind.SERIAL, root.body)
+    block = s_tir.SBlock([], [], [], "root", once, None, root.alloc_buffers)
+    return function.with_body(s_tir.SBlockRealize([], True, block))
 
 
 def _parameters(
@@ -283,9 +335,12 @@ def _ravel(index: Sequence[Any], shape: Sequence[Extent]) -> Any:
     return flat
 
 
-def _unravel(flat: Any, shape: Sequence[Extent]) -> list[Any]:
-    index = []
-    for extent in reversed(shape[1:]):
-        index.append(flat % extent)
+def _reshaped(index: Sequence[Any], shape: Sequence[Extent], new: Sequence[Extent]) -> list[Any]:
+    """The same element's index under the shape `new`."""
+    if len(shape) == len(new) and all(map(tvm_ffi.structural_equal, shape, new)):
+        return list(map(cast_index, index))
+    flat, digits = cast_index(_ravel(index, shape)), []
+    for extent in reversed(new[1:]):
+        digits.append(flat % extent)
         flat = flat // extent
-    return [flat, *reversed(index)][: len(shape)]
+    return [flat, *reversed(digits)][: len(new)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import s_tir, te
+from tvm import s_tir, te, tirx
 from tvm.target import Target
 
 from tvmops import _checks as check
@@ -27,6 +27,10 @@ class Backend:
     chip: Callable[[Target], Any]
     """The facts from which templates derive their sizes."""
     schedule_plain: Callable[[s_tir.Schedule, str], None]
+    alignment: int | None = None
+    """The bytes that its tensors must be aligned to, if more than their elements need."""
+    finish: Callable[[tirx.PrimFunc], tirx.PrimFunc] = lambda function: function
+    """Turns its schedules' annotations into what TVM's code generator reads."""
 
 
 @dataclass(frozen=True)
@@ -107,19 +111,20 @@ class Scheduler:
     ) -> tvm.IRModule:
         """With `prepacked`, "main" takes its weight from a second function, "pack"."""
         stages = Stages(self.definition.name, outs, args, prepacked=prepacked)
+        backend = self.template.backend
         problem = self.definition.describe(**stages.operands(), **stages.options)
         stages.require_shapes(problem.operand_shapes)
         if 0 in (extent for extent in problem.out_shape if check.is_static(extent)):
-            return tvm.IRModule({"main": stages.function(None)})
+            return tvm.IRModule({"main": stages.function(None, None)})
 
         if config is None:
             config = self.tuned(problem) or {}
         knobs = self.space(problem).checked({**self.default(problem), **config})
         sch = self.template.apply(stages, problem, self.chip, knobs)
-        plain = self.template.backend.schedule_plain
+        plain = backend.schedule_plain
         for stage in stages.plain:
             plain(sch, stage)
-        functions = {"main": stages.function(sch)}
+        functions = {"main": backend.finish(stages.function(sch, backend.alignment))}
         if stages.packing:
             index, weight, packed = stages.packing
             pack = standalone("pack", weight, packed, plain)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 import numpy.typing as npt
+
+# It teaches NumPy the name "bfloat16". A packed check does without.
+with contextlib.suppress(ImportError):
+    import ml_dtypes  # noqa: F401
 
 Array = npt.NDArray[Any]
 

@@ -11,6 +11,37 @@ from tvmops.testing._arrays import Array, pair, rounded
 
 _CHUNK_ELEMENTS = 2**21
 
+AWKWARD: dict[str, dict[str, Any]] = {
+    "no tile divides it": {"channels": 16, "size": 7},
+    "odd channels": {"channels": 67, "out_channels": 37, "size": (9, 11), "bias": True},
+    "rectangular": {
+        "channels": 8,
+        "size": (11, 14),
+        "kernel": (2, 5),
+        "stride": (2, 1),
+        "dilation": (3, 2),
+        "padding": (1, 3),
+        "batch": 3,
+        "mask": False,
+    },
+    "groups across offset groups": {"channels": 6, "size": 6, "groups": 2, "offset_groups": 3},
+    "one channel an offset group": {
+        "channels": 5,
+        "out_channels": 1,
+        "size": 6,
+        "offset_groups": 5,
+    },
+    "narrow groups": {"channels": 28, "out_channels": 21, "size": 5, "groups": 7, "bias": True},
+    "depthwise": {"channels": 19, "size": (5, 8), "groups": 19},
+    "wide": {
+        "channels": 256,
+        "out_channels": 144,
+        "size": (13, 21),
+        "stride": 2,
+        "offset_groups": 2,
+    },
+}
+
 
 def deformable_conv2d_nchw_python(
     data: Array,

@@ -1,4 +1,4 @@
-"""Searches for the fastest schedule of each workload on one chip, and logs every trial."""
+"""Runs the mode that the command line asks for."""
 
 from __future__ import annotations
 
@@ -11,49 +11,43 @@ from pathlib import Path
 
 from tvm.target import Target
 
-from tvmops import _cli as cli
 from tvmops import _records as records
-from tvmops._suites import SUITES
-from tvmops._table import OPERATORS
-from tvmops._target import host_target
+from tvmops._worker import Worker, WorkerError
+from tvmops.tune import _trial as trial
+from tvmops.tune._check import check
 from tvmops.tune._measure import Measurer
-from tvmops.tune._tasks import choose
-from tvmops.tune._tuner import Task, Tuner, Verdict
+from tvmops.tune._options import CHECKED, PACKED, TRIALS, make_parser, named_target
+from tvmops.tune._pack import pack
+from tvmops.tune._remote import Tracker
+from tvmops.tune._tasks import Task, choose
+from tvmops.tune._tuner import Tuner, Verdict
 
-_TRIALS = 48
 
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m tvmops.tune", description=__doc__)
-    add = parser.add_argument
-    add("--target", default="llvm", choices=("llvm",), help="llvm is this CPU (the default)")
-    add = parser.add_argument_group("what to tune (default: every suite)").add_argument
-    add("--op", action="append", default=[], choices=OPERATORS, metavar="NAME", help="%(choices)s")
-    add("--suite", action="append", default=[], choices=SUITES)
-    add("--row", metavar="TEXT", help="only the suites' rows whose label holds TEXT")
-    add("--shape", action="append", default=[], help="such as channels=64,size=56x56,stride=2")
-    add = parser.add_argument_group("how long").add_argument
-    add(
-        "--trials", type=cli.positive_int, metavar="N",
-        help=f"settings a workload, those in the log included (default: {_TRIALS})",
-    )  # fmt: skip
-    add("--time", type=cli.seconds, help="a budget for the whole run, such as 90s, 10m or 2h")
-    add("--timeout", type=cli.seconds, default=60, help="for one build or run (default: 60s)")
-    add("--seed", type=int, default=0)
-    add = parser.add_argument_group("results").add_argument
-    add("--log", type=cli.output_file, metavar="FILE", help="every trial is appended to it")
-    add("--best", type=cli.output_file, metavar="FILE", help="also append each winner to FILE")
-    return parser
+def _measurer(options: argparse.Namespace, target: Target) -> Measurer:
+    kind = target.kind.name
+    if not options.rpc_tracker:
+        return Measurer(
+            target, options.timeout, open_bench=trial.open_gpu if kind == "cuda" else trial.open_cpu
+        )
+    host, port = options.rpc_tracker
+    tracker = Tracker(host, port, options.rpc_key, kind, options.timeout)
+    if options.target == kind:
+        with contextlib.closing(Worker(trial.warm_up)) as worker:
+            try:
+                target = Target(worker.call(tracker.target, timeout=2 * options.timeout))
+            except WorkerError as error:
+                raise RuntimeError(f"could not reach a device at {host}:{port}: {error}") from None
+    return Measurer(target, options.timeout, open_bench=tracker.open, attempts=2)
 
 
 def _tune(
-    options: argparse.Namespace, tasks: list[Task], target: Target, log: Path
+    options: argparse.Namespace, tasks: list[Task], measurer: Measurer, log: Path
 ) -> list[Verdict]:
     logged = records.read_log(log) if log.exists() else []
-    trials = options.trials or (None if options.time else _TRIALS)
+    trials = options.trials or (None if options.time else TRIALS)
     end = options.time and time.monotonic() + options.time
     verdicts = []
-    with contextlib.closing(Measurer(target, options.timeout)) as measurer:
+    with contextlib.closing(measurer):
         for done, task in enumerate(tasks):
             now = time.monotonic()
             if end and now > end:
@@ -65,7 +59,7 @@ def _tune(
 
 
 def _report(verdicts: Sequence[Verdict]) -> None:
-    names = [f"{v.task.workload.op} {v.task.label}" for v in verdicts]
+    names = [f"{v.task.op} {v.task.label}" for v in verdicts]
     width = max(map(len, names), default=0)
     print(f"{'workload':{width}}  trials  failed  default ms  best ms   gain  best knobs")
     for name, v in zip(names, verdicts, strict=True):
@@ -76,36 +70,44 @@ def _report(verdicts: Sequence[Verdict]) -> None:
         print(f"{name:{width}}  {counts}  {default:>10}  {best:>7}  {gain:>5}  {knobs}")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    options = parser.parse_args(argv)
-    try:
-        tasks = choose(options.op, options.suite, options.shape, options.row)
-    except ValueError as error:
-        parser.error(str(error))
-    target = host_target()
+def _run(options: argparse.Namespace, tasks: list[Task], target: Target) -> bool:
+    if options.check:
+        return check(tasks, target, options.trials or CHECKED, options.seed)
+    if options.pack:
+        count = options.trials or PACKED
+        pack(tasks, target, count, options.seed, options.timeout, options.python, options.pack)
+        return True
+    measurer = _measurer(options, target)
     log = options.log or records.default_folder() / f"{target.kind.name}.log"
-    print(f"Tuning {len(tasks)} workloads for {target}\nLog: {log}", file=sys.stderr)
-    try:
-        verdicts = _tune(options, tasks, target, log)
-        for verdict in verdicts:
-            if options.best and verdict.best:
-                records.append(options.best, verdict.best)
-    except KeyboardInterrupt:
-        print(
-            f"\nStopped. Finished trials are in {log}; the same command resumes.", file=sys.stderr
-        )
-        return 130
-    except OSError as error:
-        print(f"Stopped: {error}", file=sys.stderr)
-        return 1
+    print(f"Tuning {len(tasks)} workloads for {measurer.target}", file=sys.stderr)
+    print(f"Each trial goes to {log}; if this stops, the same command resumes.", file=sys.stderr)
+    verdicts = _tune(options, tasks, measurer, log)
+    for verdict in verdicts:
+        if options.best and verdict.best:
+            records.append(options.best, verdict.best)
     _report(verdicts)
-    used = (*records.user_logs(), *records.shipped_logs())
-    if log.resolve() not in map(Path.resolve, used):
+    if log.resolve() not in map(Path.resolve, (*records.user_logs(), *records.shipped_logs())):
         print(
             f"Schedules will use these records once TVMOPS_TUNE_LOGS names {log}", file=sys.stderr
         )
-    return int(not all(verdict.best for verdict in verdicts))
+    return all(verdict.best for verdict in verdicts)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    options = parser.parse_args(argv)
+    try:
+        target = named_target(options)
+        tasks = choose(options.op, options.suite, options.shape, options.row)
+    except ValueError as error:
+        parser.error(str(error))
+    try:
+        return int(not _run(options, tasks, target))
+    except KeyboardInterrupt:
+        return 130
+    except (OSError, RuntimeError) as error:
+        print(f"Stopped: {error}", file=sys.stderr)
+        return 1
 
 
 if __name__ == "__main__":

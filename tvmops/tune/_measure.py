@@ -28,15 +28,21 @@ class Failure:
     reason: str
 
 
+class DeviceError(RuntimeError):
+    """There is nothing to measure on."""
+
+
 class Measurer:
-    """`build` and `open_bench` run in the workers."""
+    """`build` and `open_bench` run in the workers. A run fails after `attempts` tries: where a
+    device can go away by itself, one failure may not be the candidate's fault."""
 
     def __init__(
         self,
         target: Target,
         timeout: float,
         build: Callable[[Workload, str, Config], Any] = trial.build_candidate,
-        open_bench: Callable[[trial.Sample], None] = trial.open_local,
+        open_bench: Callable[[trial.Sample], None] = trial.open_cpu,
+        attempts: int = 1,
     ) -> None:
         self.target, self._timeout, self._build, self._open_bench = (
             target,
@@ -45,7 +51,7 @@ class Measurer:
             open_bench,
         )
         self._builders = [Worker(trial.warm_up) for _ in range(min(thread_count(), _MAX_BUILDERS))]
-        self._runner = Worker()
+        self._runner, self._attempts = Worker(), attempts
 
     @property
     def batch(self) -> int:
@@ -76,16 +82,22 @@ class Measurer:
 
     def time(self, binaries: Sequence[Binary], rounds: int) -> list[list[float]] | Failure:
         """Checks each output first."""
-        try:
-            limit = self._timeout * len(binaries)
-            times = self._runner.call(trial.measure, binaries, rounds, timeout=limit)
-        except WorkerError as error:
+        for _ in range(self._attempts):
+            try:
+                self._runner.start()
+            except WorkerError as error:
+                raise DeviceError(f"could not reach a device: {error}") from None
+            try:
+                limit = self._timeout * len(binaries)
+                times = self._runner.call(trial.measure, binaries, rounds, timeout=limit)
+            except WorkerError as error:
+                failure = _failure(error, Outcome.RUNTIME_ERROR, Outcome.RUN_TIMEOUT)
+            else:
+                if not isinstance(times, str):
+                    return times
+                failure = Failure(Outcome.WRONG_ANSWER, times)
             self._runner.close()  # the candidate may have left it in any state
-            return _failure(error, Outcome.RUNTIME_ERROR, Outcome.RUN_TIMEOUT)
-        if isinstance(times, str):
-            self._runner.close()
-            return Failure(Outcome.WRONG_ANSWER, times)
-        return times
+        return failure
 
     def close(self) -> None:
         for worker in (*self._builders, self._runner):

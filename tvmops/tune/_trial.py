@@ -12,6 +12,7 @@ import tvm
 from tvm.target import Target
 
 from tvmops._build import Binary, build
+from tvmops._gpu import has_gpu
 from tvmops._threads import start_pool
 from tvmops._timing import time_calls, wait_until_idle
 from tvmops._workload import Workload
@@ -69,12 +70,30 @@ class Bench:
         return [list(column) for column in zip(*times, strict=True)]
 
 
+class DeviceBench(Bench):
+    """Times on the device itself, so that neither a queue nor a network counts."""
+
+    def time(self, module: Any, arguments: list[Any]) -> float:
+        least_ms = round(_ROUND_SECONDS * 1e3 / 2)
+        timer = module.time_evaluator("main", self.device, number=1, min_repeat_ms=least_ms)
+        return float(timer(*arguments).median)
+
+
 _bench: list[Bench] = []
 
 
-def open_local(sample: Sample) -> None:
+def use(bench: Bench) -> None:
+    _bench[:] = [bench]
+
+
+def open_cpu(sample: Sample) -> None:
     start_pool()
-    _bench[:] = [Bench(tvm.cpu(), sample)]
+    use(Bench(tvm.cpu(), sample))
+
+
+def open_gpu(sample: Sample) -> None:
+    has_gpu()  # loads the CUDA runtime
+    use(DeviceBench(tvm.cuda(), sample))
 
 
 def measure(binaries: Sequence[Binary], rounds: int) -> list[list[float]] | str:

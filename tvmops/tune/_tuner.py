@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
 from tqdm import tqdm
 
@@ -19,29 +18,16 @@ from tvmops._build import Binary
 from tvmops._records import FAILED_COST, Outcome, Record
 from tvmops._table import OPERATORS
 from tvmops._target import chip_of
-from tvmops._workload import Workload
 from tvmops.schedule._knobs import Config
 from tvmops.schedule._lookup import by_problem
 from tvmops.tune._measure import Failure, Measurer
 from tvmops.tune._search import Search
-from tvmops.tune._trial import Sample
+from tvmops.tune._tasks import Task
 
 _ROUNDS = 3
 _FINALISTS = 3
 _FINAL_ROUNDS = 7
 _PLAY_OFFS = 3
-
-
-@dataclass(frozen=True)
-class Task:
-    label: str
-    workload: Workload
-    hints: Mapping[str, Any] = field(default_factory=dict)
-
-    def sample(self) -> Sample:
-        operator = OPERATORS[self.workload.op]
-        inputs = operator.inputs(self.workload, np.random.default_rng(0), **self.hints)
-        return Sample(inputs, self.workload.call(operator.reference, inputs))
 
 
 @dataclass(frozen=True)
@@ -56,7 +42,7 @@ class Verdict:
 class Tuner:
     def __init__(self, task: Task, measurer: Measurer, log: Path, logged: Sequence[Record]) -> None:
         self._task, self._measurer, self._log = task, measurer, log
-        operator = OPERATORS[task.workload.op]
+        operator = OPERATORS[task.op]
         problem, scheduler = operator.problem(task.workload), operator.scheduler(measurer.target)
         self._space, self._default = scheduler.space(problem), scheduler.default(problem)
         self._binaries: dict[int, Binary] = {}
@@ -78,7 +64,7 @@ class Tuner:
         if remaining():
             self._measurer.use(self._task.sample())
             search = Search(self._space, self._default, seed)
-            name = f"{self._task.workload.op} {self._task.label}"
+            name = f"{self._task.op} {self._task.label}"
             done = len(self._latest)
             interval = 0.1 if sys.stderr.isatty() else 5
             with tqdm(None, name, trials, initial=done, unit="trial", mininterval=interval) as bar:

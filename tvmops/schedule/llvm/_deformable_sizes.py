@@ -224,7 +224,7 @@ def _tile_time(sizes: Sizes, cpu: Cpu) -> float:
         pixels = ceil_div(jobs, cpu.cores) * sizes.tile
     else:
         # Expect a map of some hundreds of pixels a core, and half a tile wasted.
-        pixels = (600 + sizes.tile / 2) / sizes.splits
+        pixels = (600 + sizes.tile / 2) * sizes.splits
     weight_bytes = sizes.steps * sizes.depth * sizes.slots * sizes.itemsize
     rereading = (3 if weight_bytes > cpu.l2_bytes else 1) / sizes.tile
     spilling = 0.025 * math.log2(max(1, sizes.scratch_bytes / cpu.l1_bytes))

@@ -23,9 +23,10 @@ from tvm import s_tir, te, tirx
 
 from tvmops._target import Cpu
 from tvmops.compute.deformable_conv2d import Corner, Deformable
+from tvmops.schedule._deformable import corner_table
 from tvmops.schedule._interior import mark_interior
 from tvmops.schedule._knobs import Config
-from tvmops.schedule._stages import Stages
+from tvmops.schedule._stages import Element, Stages
 from tvmops.schedule._template import Template
 from tvmops.schedule._tiling import ceil_div, largest_divisor, pick, place
 from tvmops.schedule.llvm import _loops as loops
@@ -37,7 +38,7 @@ ReadCorner = Callable[[Sequence[Any], Any], Any]
 
 @dataclass
 class _Tiled:
-    """The stages. Those inside a tile lead with the axes (image, tile, output split)."""
+    """The stages. Those inside a tile lead with its job: an image, a tile and an output split."""
 
     stages: Stages
     problem: Deformable
@@ -47,8 +48,8 @@ class _Tiled:
         window, extent = self.problem.window, self.stages.extent
         self.channels_last = self.problem.layout == "NHWC"
         self.pixels = extent("pixels", math.prod(window.out_size))
-        tiles = extent("tiles", ceil_div(self.pixels, self.sizes.tile))
-        self.tiles = (self.problem.batch, tiles, self.sizes.splits)
+        tiles = ceil_div(self.pixels, self.sizes.tile)
+        self.jobs = self.stages.jobs(self.problem.batch, tiles, self.sizes.splits)
         self.area = extent("area", math.prod(window.size))
         self.at = self.positions()
         self.tables: list[str] = []
@@ -59,7 +60,8 @@ class _Tiled:
         shape = (batch, pixels, channels) if self.channels_last else (batch, channels, pixels)
         view = self.stages.read(operand, shape)
 
-        def read(n: Any, t: Any, p: Any, channel: Any) -> Any:
+        def read(job: Any, p: Any, channel: Any) -> Any:
+            n, t, _ = self.jobs(job)
             pixel = t * self.sizes.tile + p
             inside, last = (
                 view(n, at, channel) if self.channels_last else view(n, channel, at)
@@ -77,40 +79,34 @@ class _Tiled:
         mask = self.per_pixel("mask", slots) if self.stages.has("mask") else None
         width = self.stages.extent("out_width", window.out_size[1])
 
-        def coordinate(n: Any, t: Any, s: Any, axis: Any, p: Any) -> Any:
-            pixel = t * sizes.tile + p
+        def coordinate(job: Any, axis: Any, p: Any) -> Any:
+            pixel = self.jobs(job)[1] * sizes.tile + p
             return pick(axis, [pixel // width, pixel % width])
 
-        grid = te.compute((*self.tiles, 2, sizes.tile), coordinate, name="grid")
+        grid = te.compute((self.jobs.count, 2, sizes.tile), coordinate, name="grid")
 
-        def position(n: Any, t: Any, s: Any, step: Any, k: Any, run: Any, i: Any, p: Any) -> Any:
+        def position(job: Any, step: Any, k: Any, run: Any, i: Any, p: Any) -> Any:
             tap = sizes.tap(step, k)
             group = sizes.channel(step, run * sizes.run) // problem.offset_channels
             slot = group * problem.taps + tap
             values = [
                 problem.position(
                     axis,
-                    window.source(axis, grid(n, t, s, axis, p), along),
-                    offset(n, t, p, 2 * slot + axis),
+                    window.source(axis, grid(job, axis, p), along),
+                    offset(job, p, 2 * slot + axis),
                 )
                 for axis, along in enumerate((tap // window.kernel[1], tap % window.kernel[1]))
             ]
             if mask is not None:
-                values.append(mask(n, t, p, slot).astype(problem.accumulator))
+                values.append(mask(job, p, slot).astype(problem.accumulator))
             return pick(i, values)
 
-        runs = (*self.tiles, sizes.steps, sizes.step_taps, sizes.row // sizes.run)
+        runs = (self.jobs.count, sizes.steps, sizes.step_taps, sizes.row // sizes.run)
         return te.compute((*runs, 3 if mask else 2, sizes.tile), position, name="positions")
 
-    def corner_table(self, name: str, value: Callable[[Corner], Any]) -> te.Tensor:
-        def entry(*index: Any) -> Any:
-            *run, corner, p = index
-            y, x, *mask = (self.at(*run, i, p) for i in range(int(self.at.shape[-2])))
-            corners = self.problem.corners((y, x), mask[0] if mask else None)
-            return pick(corner, [value(each) for each in corners])
-
+    def table(self, name: str, value: Callable[[Corner], Any]) -> te.Tensor:
         self.tables.append(name)
-        return te.compute((*self.at.shape[:-2], 4, self.sizes.tile), entry, name=name)
+        return corner_table(name, self.problem, self.at, -2, lambda _, corner: value(corner))
 
     def corner_starts(self, depth: int, nowhere: Any) -> te.Tensor:
         """Where each corner's `depth` channels begin; at pixel `nowhere` if it is off the map."""
@@ -119,7 +115,7 @@ class _Tiled:
         def start(corner: Corner) -> Any:
             return tirx.Select(corner.on_map, corner.row * width + corner.column, nowhere) * depth
 
-        return self.corner_table("starts", start)
+        return self.table("starts", start)
 
     def read_copy(self) -> ReadCorner:
         """The copy keeps each offset group apart, and ends it with a pixel of zeros."""
@@ -134,7 +130,11 @@ class _Tiled:
 
         copied = te.compute((problem.batch, groups, area + 1, depth), copy, name="copy")
         starts = self.corner_starts(1, area)
-        return lambda at, channel: copied(at[0], channel // depth, starts(*at), channel % depth)
+
+        def read(at: Sequence[Any], channel: Any) -> Any:
+            return copied(self.jobs(at[0])[0], channel // depth, starts(*at), channel % depth)
+
+        return read
 
     def read_in_place(self) -> ReadCorner:
         """A corner off the map reads the first pixel, and keeps none of its bits."""
@@ -144,10 +144,10 @@ class _Tiled:
         bits = problem.accumulator.replace("float", "int")
         every, none = tirx.const(-1, bits), tirx.const(0, bits)
         starts = self.corner_starts(problem.channels, 0)
-        keeps = self.corner_table("keeps", lambda corner: tirx.Select(corner.on_map, every, none))
+        keeps = self.table("keeps", lambda corner: tirx.Select(corner.on_map, every, none))
 
         def read(at: Sequence[Any], channel: Any) -> Any:
-            value = image(at[0], starts(*at) + channel).astype(problem.accumulator)
+            value = image(self.jobs(at[0])[0], starts(*at) + channel).astype(problem.accumulator)
             return tirx.reinterpret(problem.accumulator, tirx.reinterpret(bits, value) & keeps(*at))
 
         return read
@@ -155,14 +155,14 @@ class _Tiled:
     def columns(self) -> te.Tensor:
         sizes, real = self.sizes, self.problem.accumulator
         read = self.read_copy() if sizes.copy_input else self.read_in_place()
-        weights = self.corner_table("weights", lambda corner: corner.weight)
+        weights = self.table("weights", lambda corner: corner.weight)
 
-        def sample(n: Any, t: Any, s: Any, step: Any, p: Any, k: Any, c: Any) -> Any:
-            corners = [(n, t, s, step, k, c // sizes.run, corner, p) for corner in range(4)]
+        def sample(job: Any, step: Any, p: Any, k: Any, c: Any) -> Any:
+            corners = [(job, step, k, c // sizes.run, corner, p) for corner in range(4)]
             terms = [weights(*at) * read(at, sizes.channel(step, c)).astype(real) for at in corners]
             return sum(terms[1:], terms[0])
 
-        shape = (*self.tiles, sizes.steps, sizes.tile, sizes.step_taps, sizes.row)
+        shape = (self.jobs.count, sizes.steps, sizes.tile, sizes.step_taps, sizes.row)
         return te.compute(shape, sample, name="columns")
 
     def packed_weight(self) -> te.Tensor:
@@ -188,39 +188,43 @@ class _Tiled:
         sizes, groups = self.sizes, self.problem.groups
         columns, packed = self.columns(), self.packed_weight()
 
-        def product(n: Any, t: Any, s: Any, step: Any, p: Any, slot: Any) -> Any:
+        def product(job: Any, step: Any, p: Any, slot: Any) -> Any:
             k = te.reduce_axis((0, sizes.step_taps), "k")
             c = te.reduce_axis((0, sizes.step_channels), "c")
             group = slot // sizes.group_slots
             if sizes.slots > groups * sizes.group_slots:
                 group = te.min(group, groups - 1)
-            sample = columns(n, t, s, step, p, k, group * sizes.step_channels + c)
+            sample = columns(job, step, p, k, group * sizes.step_channels + c)
+            s = self.jobs(job)[2]
             weight = packed(s, slot // sizes.block_slots, step, k, c, slot % sizes.block_slots)
             return te.sum(sample * weight, axis=[k, c])
 
         shape = (sizes.tile, sizes.slots)
-        products = te.compute((*self.tiles, sizes.steps, *shape), product, name="products")
+        products = te.compute((self.jobs.count, sizes.steps, *shape), product, name="products")
 
-        def total(n: Any, t: Any, s: Any, p: Any, slot: Any) -> Any:
+        def total(job: Any, p: Any, slot: Any) -> Any:
             step = te.reduce_axis((0, sizes.steps), "step")
-            return te.sum(products(n, t, s, step, p, slot), axis=step)
+            return te.sum(products(job, step, p, slot), axis=step)
 
-        return te.compute((*self.tiles, *shape), total, name="sums")
+        return te.compute((self.jobs.count, *shape), total, name="sums")
 
     def write(self) -> None:
         problem, sizes, sums = self.problem, self.sizes, self.sums()
         outputs = (sizes.splits, problem.groups, sizes.outputs)
         bias = self.stages.read("bias", outputs) if self.stages.has("bias") else None
 
-        def result(n: Any, pixel: Any, s: Any, g: Any, o: Any) -> Any:
-            value = sums(n, pixel // sizes.tile, s, pixel % sizes.tile, g * sizes.group_slots + o)
-            return value if bias is None else value + bias(s, g, o).astype(problem.accumulator)
+        def element(job: Any, p: Any, g: Any, o: Any) -> Element:
+            n, t, s = self.jobs(job)
+            value, pixel = sums(job, p, g * sizes.group_slots + o), t * sizes.tile + p
+            if bias is not None:
+                value += bias(s, g, o).astype(problem.accumulator)
+            index = (n, pixel, s, g, o) if self.channels_last else (n, s, g, o, pixel)
+            return Element(value, index, pixel < self.pixels)
 
-        if self.channels_last:
-            self.stages.write((problem.batch, self.pixels, *outputs), result)
-        else:
-            shape = (problem.batch, *outputs, self.pixels)
-            self.stages.write(shape, lambda n, s, g, o, pixel: result(n, pixel, s, g, o))
+        shape = (self.pixels, *outputs) if self.channels_last else (*outputs, self.pixels)
+        self.stages.write(
+            (self.jobs.count, sizes.tile, *outputs[1:]), (problem.batch, *shape), element
+        )
 
 
 def _apply(stages: Stages, problem: Deformable, cpu: Cpu, config: Config) -> s_tir.Schedule:
@@ -230,17 +234,14 @@ def _apply(stages: Stages, problem: Deformable, cpu: Cpu, config: Config) -> s_t
     sch = stages.schedule()
     lanes = sizes.lanes
 
-    if tiled.channels_last:
-        n, pixel, s, g, o = sch.get_loops("out")
-    else:
-        n, s, g, o, pixel = sch.get_loops("out")
-    tile, p = sch.split(pixel, [None, sizes.tile])
-    sch.reorder(n, tile, s, *((p, g, o) if tiled.channels_last else (g, o, p)))
-    step, finish_product = _multiply(sch, s, sizes)
+    job, p, g, o = sch.get_loops("out")
+    if not tiled.channels_last:
+        sch.reorder(g, o, p)
+    step, finish_product = _multiply(sch, job, sizes)
     channels = _sample(sch, step, sizes, tiled.tables)
-    axis, _ = place(sch, "grid", s, 2)
+    axis, _ = place(sch, "grid", job, 2)
     sch.unroll(axis)
-    loops.parallel(sch, [n, tile, s])
+    sch.parallel(job)
     finish_product()
 
     loops.vectorize(sch, channels, lanes)
@@ -265,9 +266,9 @@ def _copy(sch: s_tir.Schedule, lanes: int) -> None:
     mark_interior(sch, pixel)
 
 
-def _multiply(sch: s_tir.Schedule, tile: Any, sizes: Sizes) -> tuple[Any, Callable[[], None]]:
+def _multiply(sch: s_tir.Schedule, job: Any, sizes: Sizes) -> tuple[Any, Callable[[], None]]:
     """Each panel of weights stays in L1 while the tile's blocks of pixels pass over it."""
-    p, slot, step = place(sch, "sums", tile, 3)
+    p, slot, step = place(sch, "sums", job, 3)
     pixel_block, row = sch.split(p, [None, sizes.block_pixels])
     block, vector, lane = sch.split(slot, [None, sizes.block_slots // sizes.width, sizes.width])
     sch.reorder(step, block, pixel_block, row, vector, lane)
@@ -279,7 +280,7 @@ def _multiply(sch: s_tir.Schedule, tile: Any, sizes: Sizes) -> tuple[Any, Callab
     sch.set_scope("products", 0, "local")
     # Rows of an odd number of cache lines, so that a column of sums spreads over L1's sets.
     line = 64 // sizes.itemsize
-    sch.storage_align("sums", 0, axis=3, factor=2 * line, offset=line)
+    sch.storage_align("sums", 0, axis=1, factor=2 * line, offset=line)
 
     def finish() -> None:
         # TVM threads and vectorises a reduction only while it is still in one piece.

@@ -1,0 +1,136 @@
+"""CUDA beyond the sweeps: the real compiler, launch limits, fast math, and `tvmops.ops`."""
+
+import functools
+import re
+
+import cuda_calls
+import numpy as np
+import pytest
+import torch
+import tvm
+from harness import check, cuda_runner, inputs_for, reference, schedule, target_of, unwritten
+
+from tvmops import _gpu, _nvrtc, ops
+from tvmops._build import build
+from tvmops._suites import SUITES
+from tvmops._table import OPERATORS
+from tvmops.testing._arrays import assert_close
+from tvmops.testing.deformable_conv2d import workload
+
+needs_gpu = pytest.mark.skipif(not _gpu.has_gpu(), reason="there is no GPU")
+compiled = functools.cache(_nvrtc.compile_source)
+ROWS = [
+    pytest.param(OPERATORS[op].workload(**row.sizes), id=f"{op} {row.label}")
+    for suite in SUITES.values()
+    for op in suite.operators
+    for row in suite.rows
+]
+
+
+def source_of(call, arch):
+    target = _gpu.arch_target(arch)
+    with target:
+        return tvm.build(schedule(call, target), target=target).imports[0].inspect_source()
+
+
+def assert_fits(call, arch):
+    target = _gpu.arch_target(arch)
+    extents = {}
+    for extent, tag in re.findall(
+        r'thread_binding\((\d+), thread="([\w.]+)"', str(schedule(call, target))
+    ):
+        extents[tag] = max(int(extent), extents.get(tag, 1))
+    assert extents["blockIdx.x"] < 2**31
+    assert max(extents.get("blockIdx.y", 1), extents.get("blockIdx.z", 1)) <= 65535
+    kernels = compiled(source_of(call, arch), arch).resources
+    assert kernels
+    for used in kernels:
+        assert (used.spill_bytes, used.stack_bytes) == (0, 0)
+        assert 0 < used.registers * used.threads <= 65536
+        assert used.threads <= 1024
+        assert used.shared_bytes <= 48 * 1024
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("call", ROWS)
+def test_every_default_compiles_without_spills(call, arch):
+    assert_fits(call, arch)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_120"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_other_types_and_architectures_compile(arch, dtype):
+    assert_fits(workload("NHWC", channels=64, size=40, dtype=dtype), arch)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_launches_stay_within_limits(layout):
+    assert_fits(workload(layout, channels=512, size=128), "sm_80")
+    assert_fits(workload(layout, channels=8, size=8, batch=70000), "sm_80")
+
+
+def test_a_batch_of_70000():
+    check("cuda", workload("NCHW", channels=1, size=1, kernel=1, batch=70000))
+
+
+def test_spills_are_noticed():
+    source = source_of(workload("NHWC", channels=256, size=128), "sm_80")
+    starved = re.sub(r"__launch_bounds__\([^)]+", "__launch_bounds__(1024, 2", source)
+    assert max(used.spill_bytes for used in compiled(starved, "sm_80").resources) > 0
+
+
+def test_occupancy():
+    a100 = _gpu.gpu_of(_gpu.arch_target("sm_80"))
+    assert a100.occupancy(256, 32, 0) == 1
+    assert a100.occupancy(256, 64, 0) == 0.5
+    assert a100.occupancy(128, 32, 40 * 1024) == 0.25
+
+
+def test_fast_math_changes_nothing():
+    """It would bring in approximate instructions, and flush denormal numbers to zero."""
+    call = workload("NCHW", channels=1, size=(2, 1), batch=5, kernel=1, mask=False, border="topi")
+    ptx = compiled(source_of(call, "sm_80"), "sm_80", fast_math=True).ptx
+    assert ".ftz" in ptx
+    assert ".approx" not in ptx
+    data, offset, weight = (np.ones(spec.shape, "float32") for spec in call.tensors)
+    offset[:], offset[:, 0, 0, 0] = 0, [-1e-42, -0.0, 1e-42, np.nan, -np.inf]
+    arrays = [data, offset, weight, unwritten(data.shape)]
+    result = cuda_runner().run(schedule(call, target_of("cuda")), arrays, flush_denormals=True)
+    assert result[0][-1][:, 0, 0, 0].tolist() == [0, 1, 1, 0, 0]
+
+
+def test_a_built_kernel_carries_its_cubin():
+    call = workload("NHWC", channels=8, size=5)
+    host, device = build(call, _gpu.arch_target("sm_90")).objects
+    assert b"main_kernel" in host
+    assert device.count(b"\x7fELF") == 2
+    assert b"__global__" not in device
+
+
+CALL = workload("NCHW", channels=8, size=(5, 7))
+
+
+def test_ops_on_tvms_cuda_tensors():
+    inputs = inputs_for(CALL)
+    if _gpu.has_gpu():
+        results, error = cuda_calls.deform(*inputs)
+    else:
+        results, error = cuda_runner()._call(cuda_calls.emulated, cuda_calls.deform, *inputs)
+    for device, result in results:
+        assert device == "cuda:0"
+        assert_close(result, reference(CALL, inputs))
+    assert error == "offset: expected a tensor on cuda:0, the device of x, got one on cpu:0"
+
+
+@needs_gpu
+def test_ops_keep_to_torchs_stream():
+    inputs = inputs_for(CALL)
+    x, offset, weight, mask = (torch.from_numpy(array).cuda() for array in inputs)
+    ops.deform_conv2d(x, offset, weight, padding=1, mask=mask)
+    late = torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        late.copy_(x)
+        result = ops.deform_conv2d(late, offset, weight, padding=1, mask=mask).cpu()
+    assert_close(result.numpy(), reference(CALL, inputs))

@@ -1,0 +1,61 @@
+"""The CPU runner for CUDA code must catch the faults that a GPU would punish."""
+
+import re
+
+import pytest
+import tvm
+from harness import cuda_runner, inputs_for, schedule, target_of, unwritten
+from tvm import s_tir, te
+
+from tvmops.testing import CudaRunnerError
+from tvmops.testing.deformable_conv2d import workload
+
+CALL = workload("NCHW", channels=32, size=(5, 7))
+
+
+def run_edited(edit):
+    def checked_edit(source):
+        assert edit(source) != source
+        return edit(source)
+
+    arrays = [*inputs_for(CALL), unwritten((1, 32, 5, 7))]
+    cuda_runner()._run(schedule(CALL, target_of("cuda")), [arrays], edit=checked_edit)
+
+
+def without_barrier(index):
+    def edit(source):
+        found = list(re.finditer(r"__syncthreads\(\);", source))[index]
+        return source[: found.start()] + source[found.end() :]
+
+    return edit
+
+
+@pytest.mark.parametrize("index", [-1, -2], ids=["before reading", "before overwriting"])
+def test_a_missing_barrier(index):
+    with pytest.raises(CudaRunnerError, match="is a barrier missing"):
+        run_edited(without_barrier(index))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (r"__syncthreads\(\);", r"if (threadIdx.x) \g<0>", "same barrier"),
+        (r"(deformable\w+)\[", r"\1[1 + ", "heap-buffer-overflow"),
+        (r"= copy_ptr\[", r"= copy_ptr[1 + ", "heap-buffer-overflow"),
+        (r"(int pixels_shared_ptr\[)(\d+)", lambda m: f"{m[1]}{int(m[2]) - 1}", "out of bounds"),
+        (r"= copy_ptr\[", r"= ((float4*)((float*)copy_ptr + 1))[", "misaligned"),
+        (r"__launch_bounds__\(\d+", r"__launch_bounds__(16", "launch bounds"),
+    ],
+    ids=["divergence", "output", "temporary", "shared", "alignment", "bounds"],
+)
+def test_a_planted_fault(pattern, replacement, message):
+    with pytest.raises(CudaRunnerError, match=message):
+        run_edited(lambda source: re.sub(pattern, replacement, source))
+
+
+def test_a_grid_that_is_too_tall():
+    out = te.compute((70000,), lambda i: i.astype("float32"), name="out")
+    sch = s_tir.Schedule(te.create_prim_func([out]))
+    sch.bind(sch.get_loops("out")[0], "blockIdx.y")
+    with pytest.raises(CudaRunnerError, match="outside CUDA's limits"):
+        cuda_runner().run(tvm.IRModule({"main": sch.mod["main"]}), [unwritten((70000,))])

@@ -1,0 +1,65 @@
+"""Ways of spreading loops over a GPU's threads, and CUDA's limits on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tvmops._gpu import VECTOR_BYTES, default_target, gpu_of
+from tvmops.schedule._template import Backend
+
+# What a kernel may declare statically, on every architecture.
+MAX_SHARED_BYTES = 48 * 1024
+PLAIN_THREADS = 256
+_UNROLLED_TURNS = 4
+_RESIDENT = "tirx.launch_bounds_min_blocks_per_sm"
+
+
+def fuse(sch: s_tir.Schedule, loops: Sequence[Any]) -> Any:
+    return sch.fuse(*loops) if len(loops) > 1 else loops[0]
+
+
+def spread(sch: s_tir.Schedule, loops: Sequence[Any], threads: int = PLAIN_THREADS) -> Any:
+    """One thread for each point of `loops`. Only a grid's x axis may pass 65,535, so all use it."""
+    block, thread = sch.split(fuse(sch, loops), [None, threads])
+    sch.bind(block, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    return thread
+
+
+def share_out(sch: s_tir.Schedule, loops: Sequence[Any], rows: int, columns: int) -> None:
+    """Has a block of `rows` by `columns` threads go through `loops` together."""
+    turn, row, column = sch.split(fuse(sch, loops), [None, rows, columns])
+    if int(sch.get(turn).extent) <= _UNROLLED_TURNS:
+        sch.unroll(turn)
+    sch.bind(row, "threadIdx.y")
+    sch.bind(column, "threadIdx.x")
+
+
+def schedule_plain(sch: s_tir.Schedule, name: str) -> None:
+    spread(sch, sch.get_loops(name) or [sch.add_unit_loop(name)])
+
+
+def keep_resident(sch: s_tir.Schedule, grid: Any, blocks: int) -> None:
+    """Gives threads all the registers that still leave room for `blocks` blocks on a processor.
+
+    Left to itself, the assembler will spill a few values to fit in one block more.
+    """
+    sch.annotate(grid, _RESIDENT, blocks)
+
+
+def _with_launch_bounds(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    def bound(loop: Any) -> Any:
+        if _RESIDENT not in loop.annotations:
+            return loop
+        blocks = tirx.const(int(loop.annotations[_RESIDENT]), "int32")
+        body = tirx.AttrStmt(0, _RESIDENT, blocks, loop.body)
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, loop.thread_binding)
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, bound)))
+
+
+BACKEND = Backend("cuda", default_target, gpu_of, schedule_plain, VECTOR_BYTES, _with_launch_bounds)

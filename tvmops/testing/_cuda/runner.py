@@ -1,0 +1,88 @@
+"""The runner as its callers see it."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tvmops._worker import Worker, WorkerError
+from tvmops.testing._arrays import Array
+
+
+class CudaRunnerError(RuntimeError):
+    """The kernel did something that would be a fault on a GPU."""
+
+
+class CudaRunner:
+    """Runs the CUDA source that TVM generates, under TVM's own launches, on the CPU.
+
+    It needs g++ and the 'cuda' extra. It works in a child process, which `close` or `with` ends.
+    """
+
+    def __init__(self) -> None:
+        from tvmops.testing._cuda import inside
+
+        if shutil.which("g++") is None:
+            raise RuntimeError("running CUDA code on the CPU needs g++, and there is none on PATH")
+        environment = {
+            "LD_PRELOAD": " ".join(map(_gcc_library, ("libasan.so", "libstdc++.so"))),
+            "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:symbolize=0",
+        }
+        self._reports = tempfile.TemporaryFile()  # noqa: SIM115  (`close` closes it)
+        self._worker = Worker(inside.install, environment=environment, stderr=self._reports)
+
+    def run(
+        self, module: Any, *calls: Sequence[Array], flush_denormals: bool = False
+    ) -> list[list[Array]]:
+        """Builds a scheduled IRModule, and calls it with each list of arrays, outputs included.
+
+        Returns the lists as the calls left them. `flush_denormals` is what fast math would do.
+        """
+        return self._run(module, calls, flush_denormals)
+
+    def close(self) -> None:
+        self._worker.close()
+        self._reports.close()
+
+    def __enter__(self) -> CudaRunner:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        module: Any,
+        calls: Sequence[Sequence[Array]],
+        flush_denormals: bool = False,
+        edit: Callable[[str], str] = str,
+    ) -> list[list[Array]]:
+        from tvmops import _build, _gpu
+        from tvmops.testing._cuda import inside
+
+        binary = _build.compile_module(
+            module, _gpu.arch_target("sm_80"), lambda source, _: edit(source).encode()
+        )
+        atomics = any(b"atomicAdd(" in code for code in binary.objects)
+        return self._call(inside.run, binary, calls, flush_denormals, atomics)
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return self._worker.call(function, *args)
+        except WorkerError as error:
+            self._reports.seek(0)
+            lines = self._reports.read().decode(errors="replace").splitlines()[:8]
+            self._reports.seek(0)
+            self._reports.truncate()
+            raise CudaRunnerError("\n".join([str(error), *lines])) from None
+
+
+def _gcc_library(name: str) -> str:
+    found = subprocess.run(["g++", f"-print-file-name={name}"], capture_output=True, text=True)
+    if not Path(found.stdout.strip()).is_absolute():
+        raise RuntimeError(f"running CUDA code on the CPU needs {name}, which this g++ lacks")
+    return found.stdout.strip()

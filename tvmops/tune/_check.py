@@ -1,0 +1,73 @@
+"""`--check`: what can be learnt about CUDA candidates without a GPU. Nothing here is timed."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Sequence
+
+import numpy as np
+import tvm
+from tvm.target import Target
+
+from tvmops import _nvrtc
+from tvmops._build import lower
+from tvmops._gpu import gpu_of
+from tvmops._table import OPERATORS
+from tvmops.schedule._knobs import Config
+from tvmops.testing import CudaRunner
+from tvmops.testing._arrays import assert_close
+from tvmops.tune._tasks import Task
+
+_SMALL_SIDES = (3, 5, 7)
+
+
+def check(tasks: Sequence[Task], target: Target, candidates: int, seed: int) -> bool:
+    """Prints a line for each candidate, the default rule's first. Returns whether all are right."""
+    print(f"Compiled for {target.attrs['arch']} at full size, and run on the CPU at a small one.")
+    right = True
+    with CudaRunner() as runner:
+        for task in tasks:
+            operator = OPERATORS[task.op]
+            problem, scheduler = operator.problem(task.workload), operator.scheduler(target)
+            default = scheduler.default(problem)
+            others = (
+                c for c in scheduler.space(problem).shuffled(random.Random(seed)) if c != default
+            )
+            print(f"\n{task.op} {task.label}")
+            print("  result  threads  registers  spill bytes  shared bytes  occupancy  knobs")
+            for config in (default, *itertools.islice(others, candidates - 1)):
+                knobs = " ".join(f"{knob}={value}" for knob, value in config.items())
+                try:
+                    usage = _usage(task, target, config)
+                    _run_small(runner, task, target, config)
+                    print(f"  right   {usage}  {knobs}", flush=True)
+                except (AssertionError, RuntimeError, ValueError) as error:
+                    right = False
+                    print(f"  FAILED  {knobs}\n{error}", flush=True)
+    return right
+
+
+def _usage(task: Task, target: Target, config: Config) -> str:
+    """Of the kernel that uses most."""
+    source = (
+        tvm.tirx.build(lower(task.workload, target, config), target).imports[0].inspect_source()
+    )
+    kernels = _nvrtc.compile_source(source, str(target.attrs["arch"])).resources
+    used = max(kernels, key=lambda k: (k.spill_bytes, k.shared_bytes, k.registers))
+    occupancy = gpu_of(target).occupancy(used.threads, used.registers, used.shared_bytes)
+    return (
+        f"{used.threads:7}  {used.registers:9}  {used.spill_bytes:11}  {used.shared_bytes:12}  "
+        f"{occupancy:9.0%}"
+    )
+
+
+def _run_small(runner: CudaRunner, task: Task, target: Target, config: Config) -> None:
+    """Fewer pixels but the same channels, on which the knobs depend."""
+    sides = _SMALL_SIDES[-np.size(task.sizes["size"]) :]
+    small = {"size": sides if len(sides) > 1 else sides[0], "batch": 1, "padding": "same"}
+    sizes = {name: small.get(name, value) for name, value in task.sizes.items()}
+    shrunk = Task(task.suite, task.op, task.label, sizes, task.hints)
+    sample = shrunk.sample()
+    arrays = [*sample.inputs, np.full_like(sample.expected, np.nan)]
+    assert_close(runner.run(lower(shrunk.workload, target, config), arrays)[0][-1], sample.expected)

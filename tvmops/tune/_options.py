@@ -1,0 +1,120 @@
+"""The tuner's command line, and which of its options go together."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+
+from tvm.target import Target
+
+from tvmops import _cli as cli
+from tvmops import _gpu as gpu
+from tvmops._suites import SUITES
+from tvmops._table import OPERATORS
+from tvmops._target import as_target, host_target
+
+_DESCRIPTION = (
+    "Searches for the fastest schedule of each workload on one chip, and logs every trial."
+)
+TRIALS, CHECKED, PACKED = 48, 3, 12
+_NO_GPU = """--target cuda found no GPU. Instead, you can
+  measure on another machine's: --rpc-tracker HOST:PORT --rpc-key KEY
+  carry the work to one:        --pack FILE --arch sm_90
+  test without timing:          --check --arch sm_90"""
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise argparse.ArgumentTypeError(f"expected HOST:PORT, got {text!r}")
+    return host, int(port)
+
+
+def _version(text: str) -> str:
+    if not re.fullmatch(r"3\.\d+", text):
+        raise argparse.ArgumentTypeError(f"expected a version such as 3.12, got {text!r}")
+    return text
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m tvmops.tune", description=_DESCRIPTION)
+    add = parser.add_argument
+    add(
+        "--target", default="llvm",
+        help="llvm (the default) or cuda; with --rpc-tracker, also a TVM target as JSON",
+    )  # fmt: skip
+    add = parser.add_argument_group("on another machine").add_argument
+    add(
+        "--rpc-tracker",
+        type=_address,
+        metavar="HOST:PORT",
+        help="measure on this tracker's devices",
+    )
+    add("--rpc-key", metavar="KEY", help="the key that they are registered under")
+    add("--pack", type=cli.output_file, metavar="FILE", help="write a .tar.gz to run elsewhere")
+    add("--python", type=_version, metavar="X.Y", help="for --pack: the other machine's Python")
+    add("--check", action="store_true", help="compile and test CUDA candidates with no GPU")
+    add("--arch", help="for --check and --pack: a CUDA architecture, such as sm_90")
+    add = parser.add_argument_group("what to tune (default: every suite)").add_argument
+    add("--op", action="append", default=[], choices=OPERATORS, metavar="NAME", help="%(choices)s")
+    add("--suite", action="append", default=[], choices=SUITES)
+    add("--row", metavar="TEXT", help="only the suites' rows whose label holds TEXT")
+    add("--shape", action="append", default=[], help="such as channels=64,size=56x56,stride=2")
+    add = parser.add_argument_group("how long").add_argument
+    add(
+        "--trials", type=cli.positive_int, metavar="N",
+        help=f"settings a workload, those in the log included (default: {TRIALS}; "
+        f"{CHECKED} for --check, {PACKED} for --pack)",
+    )  # fmt: skip
+    add("--time", type=cli.seconds, help="a budget for the whole run, such as 90s, 10m or 2h")
+    add(
+        "--timeout",
+        type=cli.seconds,
+        default=60,
+        help="for a build, a run or a free device (default: 60s)",
+    )
+    add("--seed", type=int, default=0)
+    add = parser.add_argument_group("results").add_argument
+    add("--log", type=cli.output_file, metavar="FILE", help="every trial is appended to it")
+    add("--best", type=cli.output_file, metavar="FILE", help="also append each winner to FILE")
+    return parser
+
+
+def named_target(options: argparse.Namespace) -> Target:
+    """Checks that the options go together."""
+    if bool(options.rpc_tracker) != bool(options.rpc_key):
+        raise ValueError("expected --rpc-tracker and --rpc-key together, got one of them")
+    modes = [mode for mode in ("rpc_tracker", "pack", "check") if getattr(options, mode)]
+    if len(modes) > 1:
+        raise ValueError(f"expected one of --rpc-tracker, --pack and --check, got {len(modes)}")
+    elsewhere = options.pack or options.check
+    if elsewhere and (options.log or options.best or options.time):
+        raise ValueError(
+            "--pack and --check time nothing here: expected no --log, --best or --time"
+        )
+    if options.arch and not (elsewhere and options.target == "cuda"):
+        raise ValueError("--arch: expected --target cuda with --check or --pack")
+    if options.check and options.target != "cuda":
+        raise ValueError(f"--check: expected --target cuda, got {options.target!r}")
+    if options.target == "llvm":
+        return host_target()
+    if options.target == "cuda":
+        if not (options.rpc_tracker or options.check or options.arch or gpu.has_gpu()):
+            raise ValueError(_NO_GPU)
+        return (
+            gpu.arch_target(options.arch or str(gpu.default_target().attrs["arch"]))
+            if modes
+            else gpu.default_target()
+        )
+    if not (options.rpc_tracker and options.target.startswith("{")):
+        raise ValueError(
+            f"--target: expected llvm, cuda, or JSON with --rpc-tracker, got {options.target!r}"
+        )
+    target = as_target(options.target)
+    needed = {"mtriple", "num-cores"} if target.kind.name == "llvm" else {"arch", "model"}
+    if not needed <= set(json.loads(options.target)):
+        raise ValueError(
+            f"--target: expected {sorted(needed)} to name the chip, got {options.target}"
+        )
+    return target

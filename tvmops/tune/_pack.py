@@ -1,0 +1,129 @@
+"""`--pack`: an archive that tests, times and tunes on a machine that has no TVM compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import pickle
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import tvm
+from tqdm import tqdm
+from tvm.target import Target
+
+import tvmops
+from tvmops._build import Binary
+from tvmops._gpu import runtime_library
+from tvmops._machine import cpu_name
+from tvmops._suites import SUITES
+from tvmops._table import OPERATORS
+from tvmops.tune._away import Candidate, Job, Manifest
+from tvmops.tune._measure import Failure, Measurer
+from tvmops.tune._search import Search
+from tvmops.tune._tasks import Task
+
+MAX_BYTES = 64 * 2**20
+_FOLDER = "tvmops-check"
+_RUN = (
+    '"""Run this with a Python that has PyTorch."""\nfrom tvmops.tune._away import main\n\nmain()\n'
+)
+
+
+def pack(
+    tasks: Sequence[Task],
+    target: Target,
+    candidates: int,
+    seed: int,
+    timeout: float,
+    python: str | None,
+    archive: Path,
+) -> None:
+    """`python` is the other machine's version, if it is not ours."""
+    if shutil.which("cc") is None:
+        raise RuntimeError("--pack needs a C compiler, cc, to link the candidates")
+    tests = [
+        Task("", op, label, sizes)
+        for op in dict.fromkeys(task.op for task in tasks)
+        for label, sizes in OPERATORS[op].awkward.items()
+    ]
+    with tempfile.TemporaryDirectory(prefix="tvmops-") as scratch:
+        folder = Path(scratch, _FOLDER)
+        (folder / "lib").mkdir(parents=True)
+        _add_runtime(folder, target.kind.name, python)
+        with contextlib.closing(Measurer(target, timeout)) as builder:
+            jobs = [
+                _job(task, builder, candidates if task.suite else 1, seed, folder)
+                for task in tqdm([*tests, *tasks], "Building", unit="workload")
+            ]
+        manifest = Manifest(str(target), cpu_name(), tvm.__version__, jobs)
+        (folder / "manifest.pickle").write_bytes(pickle.dumps(manifest, protocol=4))
+        (folder / "run.py").write_text(_RUN)
+
+        draft = Path(scratch, "archive")
+        with tarfile.open(draft, "w:gz", compresslevel=6) as tar:
+            tar.add(folder, _FOLDER)
+        if (size := draft.stat().st_size) > MAX_BYTES:
+            raise RuntimeError(f"expected at most {MAX_BYTES} bytes, got {size}: lower --trials")
+        archive.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(draft, archive)
+    print(f"Wrote {archive} ({size / 2**20:.1f} MiB). Unpack it, and run: python {_FOLDER}/run.py")
+
+
+def _add_runtime(folder: Path, kind: str, python: str | None) -> None:
+    ignore = shutil.ignore_patterns("__pycache__", "tune_logs")
+    shutil.copytree(Path(tvmops.__file__).parent, folder / "tvmops", ignore=ignore)
+    for name in ("libtvm_runtime.so", *["libtvm_runtime_cuda.so"] * (kind == "cuda")):
+        shutil.copy(runtime_library(name), folder / "lib")
+    for package in map(importlib.metadata.distribution, ("apache-tvm-ffi", "typing_extensions")):
+        if python is None:
+            for file in (
+                f for f in package.files or () if ".." not in f.parts and f.suffix != ".pyc"
+            ):
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file.locate(), folder / file)
+            continue
+        command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+        command += ["--only-binary=:all:", f"--python-version={python}", f"--target={folder}"]
+        done = subprocess.run(
+            [*command, f"{package.name}=={package.version}"], capture_output=True, text=True
+        )
+        if done.returncode:
+            raise RuntimeError(f"--python: pip found no {package.name} for {python}: {done.stderr}")
+
+
+def _job(task: Task, builder: Measurer, count: int, seed: int, folder: Path) -> Job:
+    operator = OPERATORS[task.op]
+    problem, scheduler = operator.problem(task.workload), operator.scheduler(builder.target)
+    space = scheduler.space(problem)
+    configs = Search(space, scheduler.default(problem), seed).propose([], count)
+    candidates = []
+    for config, binary in zip(configs, builder.build(task.workload, configs), strict=True):
+        if isinstance(binary, Failure):
+            raise RuntimeError(
+                f"{task.op} {task.label} did not build with {config}: {binary.reason}"
+            )
+        packing = (binary.packing.index, binary.packing.spec) if binary.packing else None
+        candidates.append(Candidate(config, space.index(config), _link(binary, folder), packing))
+    for_peers = None
+    if task.suite:
+        for_peers = OPERATORS[SUITES[task.suite].channels_first].workload(**task.sizes)
+    return Job(
+        task.suite, task.label, task.workload, for_peers, dict(task.hints), operator.inputs,
+        operator.reference, candidates,
+    )  # fmt: skip
+
+
+def _link(binary: Binary, folder: Path) -> str:
+    name = f"lib/candidate{len(list((folder / 'lib').iterdir()))}.so"
+    with tempfile.TemporaryDirectory(prefix="tvmops-") as scratch:
+        objects = [Path(scratch, f"{i}.o") for i in range(len(binary.objects))]
+        for path, code in zip(objects, binary.objects, strict=True):
+            path.write_bytes(code)
+        subprocess.run(["cc", "-shared", "-s", "-o", folder / name, *objects, "-lm"], check=True)
+    return name
