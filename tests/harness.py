@@ -10,13 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import tvm
+from hypothesis import strategies as st
 from tvm import te
 from tvm.target import Target
 
 import tvmops
 from tvmops import _gpu
 from tvmops._table import OPERATORS
-from tvmops.testing._arrays import assert_close
+from tvmops.compute._problem import outputs_of
+from tvmops.testing._arrays import Sample
 
 ROOT = Path(__file__).parents[1]
 AVX2 = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
@@ -47,7 +49,7 @@ def execute(kind, module, *calls):
     device = tvm.cuda() if kind == "cuda" else tvm.cpu()
     results = []
     for arrays in calls:
-        tensors = [tvm.runtime.tensor(np.ascontiguousarray(array), device) for array in arrays]
+        tensors = [tvm.runtime.tensor(np.array(array, order="C"), device) for array in arrays]
         function(*tensors)
         results.append([tensor.numpy() for tensor in tensors])
     return results
@@ -58,16 +60,21 @@ def unwritten(shape, dtype="float32"):
 
 
 def schedule(workload, target, config=None):
-    fcompute, fschedule = tvmops.dispatch(target, workload.op)
+    _, fschedule = tvmops.dispatch(target, workload.op)
     tensors = [te.placeholder(spec.shape, spec.dtype) for spec in workload.tensors]
-    return fschedule([workload.call(fcompute, tensors)], config=config)
+    return fschedule(OPERATORS[workload.op].outs(workload, tensors), config=config)
 
 
-def run(kind, workload, inputs, config=None, sized_for=None):
+def run_all(kind, workload, inputs, config=None, sized_for=None):
     """`sized_for` takes the tile sizes of another chip, though the code runs on this one."""
-    problem = OPERATORS[workload.op].problem(workload)
+    outputs = outputs_of(OPERATORS[workload.op].problem(workload))
     module = schedule(workload, sized_for or target_of(kind), config)
-    return execute(kind, module, [*inputs, unwritten(problem.out_shape, problem.out_dtype)])[0][-1]
+    arrays = [*inputs, *(unwritten(spec.shape, spec.dtype) for spec in outputs)]
+    return execute(kind, module, arrays)[0][len(inputs) :]
+
+
+def run(kind, workload, inputs):
+    return run_all(kind, workload, inputs)[0]
 
 
 def inputs_for(workload, seed=0):
@@ -75,12 +82,25 @@ def inputs_for(workload, seed=0):
 
 
 def reference(workload, inputs):
-    return workload.call(OPERATORS[workload.op].reference, inputs)
+    return OPERATORS[workload.op].expected(workload, inputs)[0]
+
+
+def sample_for(workload):
+    inputs = inputs_for(workload)
+    return Sample(inputs, OPERATORS[workload.op].expected(workload, inputs))
 
 
 def check(kind, workload, config=None, sized_for=None):
-    inputs = inputs_for(workload)
-    assert_close(run(kind, workload, inputs, config, sized_for), reference(workload, inputs))
+    sample = sample_for(workload)
+    sample.check(run_all(kind, workload, sample.inputs, config, sized_for))
+
+
+def check_with_any_knobs(kind, workload, data):
+    operator = OPERATORS[workload.op]
+    space = operator.scheduler(target_of(kind)).space(operator.problem(workload))
+    knobs = {knob: st.sampled_from(values) for knob, values in space.choices.items()}
+    legal = st.fixed_dictionaries(knobs).filter(lambda config: space.conflict(config) is None)
+    check(kind, workload, data.draw(legal))
 
 
 def python_command(code):

@@ -7,11 +7,10 @@ import cuda_calls
 import numpy as np
 import pytest
 import torch
-import tvm
 from harness import check, cuda_runner, inputs_for, reference, schedule, target_of, unwritten
 
 from tvmops import _gpu, _nvrtc, ops
-from tvmops._build import build
+from tvmops._build import build, generate
 from tvmops._suites import SUITES
 from tvmops._table import OPERATORS
 from tvmops.testing._arrays import assert_close
@@ -29,8 +28,7 @@ ROWS = [
 
 def source_of(call, arch):
     target = _gpu.arch_target(arch)
-    with target:
-        return tvm.build(schedule(call, target), target=target).imports[0].inspect_source()
+    return generate(schedule(call, target), target).imports[0].inspect_source()
 
 
 def assert_fits(call, arch):

@@ -11,11 +11,11 @@ from harness import (
     AVX512,
     NEON,
     check,
+    check_with_any_knobs,
     execute,
     inputs_for,
     reference,
     run,
-    target_of,
     unwritten,
 )
 from hypothesis import given, settings
@@ -23,7 +23,6 @@ from hypothesis import strategies as st
 from tvm import te
 
 import tvmops
-from tvmops._table import OPERATORS
 from tvmops.testing._arrays import assert_close
 from tvmops.testing.deformable_conv2d import AWKWARD, workload
 
@@ -192,8 +191,4 @@ def workloads(draw):
 @settings(max_examples=16)
 @given(workloads(), st.data())
 def test_any_shape_with_any_knobs(kind, call, data):
-    operator = OPERATORS[call.op]
-    space = operator.scheduler(target_of(kind)).space(operator.problem(call))
-    knobs = {knob: st.sampled_from(values) for knob, values in space.choices.items()}
-    legal = st.fixed_dictionaries(knobs).filter(lambda config: space.conflict(config) is None)
-    check(kind, call, data.draw(legal))
+    check_with_any_knobs(kind, call, data)

@@ -135,7 +135,11 @@ def test_an_empty_batch_builds_and_runs(kind):
 
 @pytest.mark.parametrize(
     ("target", "instruction"),
-    [(AVX2, r"vfmadd\w+ps.*%ymm"), (AVX512, r"vfmadd\w+ps.*%zmm"), (NEON, r"fmla\s+v\d+\.4s")],
+    [
+        (AVX2, r"v(fmadd\w+|mul)ps.*%ymm"),
+        (AVX512, r"v(fmadd\w+|mul)ps.*%zmm"),
+        (NEON, r"fm(la|ul)\s+v\d+\.4s"),
+    ],
     ids=["avx2", "avx512", "neon"],
 )
 @pytest.mark.parametrize("suite", SUITES)

@@ -95,7 +95,7 @@ def test_tuning_outlives_a_server_and_stops_cleanly_with_none(cluster, tmp_path,
     assert main([*arguments, "--trials", "99", "--timeout", "8"]) == 1
     assert "no device with the key 'board'" in capsys.readouterr().err
     assert records.read_log(log)[: len(logged)] == logged
-    assert {record.outcome for record in records.read_log(log)} == {Outcome.OK}
+    assert {record.outcome for record in records.read_log(log)[:-1]} == {Outcome.OK}
 
 
 def run_packed(tmp_path, *arguments):

@@ -59,8 +59,8 @@ def lower(
         for i, t in enumerate(workload.tensors)
     ]
     operator = OPERATORS[workload.op]
-    out = workload.call(operator.definition.compute, tensors)
-    return operator.scheduler(target).module([out], [*tensors, out], config, prepacked=prepacked)
+    outs = operator.outs(workload, tensors)
+    return operator.scheduler(target).module(outs, [*tensors, *outs], config, prepacked=prepacked)
 
 
 def build(
@@ -73,13 +73,17 @@ def build(
     return compile_module(lower(workload, target, config, prepacked=prepacked), target)
 
 
+def generate(module: tvm.IRModule, target: Target) -> tvm_ffi.Module:
+    """Leaves CUDA code as source, which TVM would compile with fast math if it saw a driver."""
+    source_only = _environment.setting("TVM_COMPILE_FORCE_FALLBACK", "1")
+    with target, source_only if target.kind.name == "cuda" else contextlib.nullcontext():
+        return tvm.tirx.build(module, target)
+
+
 def compile_module(
     module: tvm.IRModule, target: Target, compile_cuda: CompileCuda = _nvrtc_cubin
 ) -> Binary:
-    # Otherwise TVM compiles CUDA source itself, if it sees a driver, and with fast math.
-    source_only = _environment.setting("TVM_COMPILE_FORCE_FALLBACK", "1")
-    with target, source_only if target.kind.name == "cuda" else contextlib.nullcontext():
-        library = tvm.tirx.build(module, target)
+    library = generate(module, target)
     parts = [library]
     if library.imports:
         source = library.imports[0].inspect_source()

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from tvm import tirx
 
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
@@ -112,6 +113,23 @@ def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
     if len(values) not in (1, rank):
         raise ValueError(f"{name}: expected an integer or {rank} of them, got {value!r}")
     return values * (rank // len(values))
+
+
+def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if isinstance(value, tirx.IntImm | tirx.FloatImm):
+        value = value.value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}: expected a number, got {value!r}")
+    if not (math.isfinite(value) and least <= float(value) <= most):
+        within = "" if least == -math.inf else f" from {least:g} to {most:g}"
+        raise ValueError(f"{name}: expected a finite number{within}, got {value}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name}: expected True or False, got {value!r}")
+    return bool(value)
 
 
 def divides(name: str, count: int, total: int, what: str) -> None:

@@ -93,5 +93,13 @@ def has_gpu() -> bool:
     return bool(tvm.cuda().exist)
 
 
+def synchronize(index: int) -> None:
+    """Waits for every stream of a device."""
+    from cuda.bindings import runtime
+
+    runtime.cudaSetDevice(index)
+    runtime.cudaDeviceSynchronize()
+
+
 def runtime_library(name: str) -> Path:
     return Path(tvm.__file__).parent / "lib" / name

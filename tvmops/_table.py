@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -13,14 +13,15 @@ from typing import Any
 from tvm.target import Target
 
 from tvmops import _checks as check
-from tvmops import testing
+from tvmops import compute, testing
 from tvmops._target import as_target
-from tvmops._workload import TensorSpec, Workload
+from tvmops._workload import TensorSpec, Workload, results
 from tvmops.compute._problem import Definition, Problem
 from tvmops.schedule import cuda, llvm
 from tvmops.schedule._template import Schedule, Scheduler
-from tvmops.testing import deformable_conv2d
+from tvmops.testing import carafe, deformable_conv2d, depthwise_conv, leaky_relu, sparse_batch_norm
 from tvmops.testing._arrays import Array
+from tvmops.testing.leaky_relu import expected
 
 _BACKENDS = {"llvm": llvm, "cuda": cuda}
 
@@ -29,7 +30,8 @@ _BACKENDS = {"llvm": llvm, "cuda": cuda}
 class Operator:
     name: str
     schedules: Mapping[str, Schedule]
-    reference: Callable[..., Any]
+    expected: Callable[[Workload, Sequence[Array]], list[Array]]
+    """The reference's results for a workload's inputs."""
     workload: Callable[..., Workload]
     """Writes out a whole call from a few named sizes."""
     inputs: Callable[..., list[Array]]
@@ -43,6 +45,11 @@ class Operator:
 
     def problem(self, workload: Workload) -> Problem:
         return workload.call(self.definition.describe)
+
+    def outs(self, workload: Workload, tensors: Sequence[Any]) -> list[Any]:
+        out, *sides = results(workload.call(self.definition.compute, tensors))
+        slope = workload.negative_slope
+        return [out if slope is None else compute.leaky_relu(out, slope), *sides]
 
     def any_size(self, workload: Workload) -> Workload:
         """The same call with every extent left open that can be."""
@@ -63,12 +70,12 @@ class Operator:
         return Scheduler(self.definition, self.schedules[target.kind.name]._template, target)
 
 
-def _entry(name: str, examples: ModuleType, layout: str) -> Operator:
+def _entry(name: str, examples: ModuleType, *variant: str) -> Operator:
     return Operator(
         name,
         {kind: getattr(backend, f"schedule_{name}") for kind, backend in _BACKENDS.items()},
-        getattr(testing, f"{name}_python"),
-        functools.partial(examples.workload, layout),
+        functools.partial(expected, getattr(testing, f"{name}_python")),
+        functools.partial(examples.workload, *variant),
         examples.inputs,
         examples.AWKWARD,
     )
@@ -79,6 +86,15 @@ OPERATORS = {
     for entry in (
         _entry("deformable_conv2d_nchw", deformable_conv2d, "NCHW"),
         _entry("deformable_conv2d_nhwc", deformable_conv2d, "NHWC"),
+        _entry("carafe_nchw", carafe, "NCHW"),
+        _entry("carafe_nhwc", carafe, "NHWC"),
+        _entry("depthwise_conv2d_nchw", depthwise_conv, "NCHW"),
+        _entry("depthwise_conv2d_nhwc", depthwise_conv, "NHWC"),
+        _entry("depthwise_conv3d_ncdhw", depthwise_conv, "NCDHW"),
+        _entry("depthwise_conv3d_ndhwc", depthwise_conv, "NDHWC"),
+        _entry("leaky_relu", leaky_relu),
+        _entry("sparse_batch_norm", sparse_batch_norm, "sparse_batch_norm"),
+        _entry("sparse_batch_norm_statistics", sparse_batch_norm, "sparse_batch_norm_statistics"),
     )
 }
 

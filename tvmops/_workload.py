@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -20,6 +20,8 @@ class Workload:
     op: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
+    negative_slope: float | None = None
+    """Of a leaky ReLU fused behind the operator."""
 
     @property
     def tensors(self) -> list[TensorSpec]:
@@ -38,15 +40,24 @@ class Workload:
         return function(*args, **{key: fill(value) for key, value in self.kwargs.items()})
 
     def with_tensors(self, tensors: Any) -> Workload:
-        return self.call(lambda *args, **kwargs: Workload(self.op, args, kwargs), tensors)
+        return self.call(lambda *args, **kwargs: replace(self, args=args, kwargs=kwargs), tensors)
 
     def to_json(self) -> list[Any]:
         kwargs = {key: _encode(value) for key, value in self.kwargs.items()}
+        if self.negative_slope is not None:
+            kwargs["negative_slope"] = self.negative_slope
         return [self.op, [_encode(value) for value in self.args], kwargs]
 
     @classmethod
     def from_json(cls, op: str, args: list[Any], kwargs: dict[str, Any]) -> Workload:
-        return cls(op, tuple(map(_decode, args)), {k: _decode(v) for k, v in kwargs.items()})
+        keywords = {key: _decode(value) for key, value in kwargs.items()}
+        slope = keywords.pop("negative_slope", None)
+        return cls(op, tuple(map(_decode, args)), keywords, slope)
+
+
+def results(returned: Any) -> list[Any]:
+    """What a compute or a reference returned, one result or several, as a list."""
+    return list(returned) if isinstance(returned, tuple) else [returned]
 
 
 def _encode(value: Any) -> Any:

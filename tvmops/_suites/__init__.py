@@ -3,6 +3,17 @@
 A packed check reads them too, so they import TVM and the peers only inside functions.
 """
 
-from tvmops._suites import deformable
+from tvmops._suites import carafe, deformable, depthwise, leaky_relu, sparse_batch_norm
 
-SUITES = {suite.name: suite for suite in (deformable.SUITE,)}
+SUITES = {
+    suite.name: suite
+    for suite in (
+        deformable.SUITE,
+        carafe.SUITE,
+        depthwise.SUITE_2D,
+        depthwise.SUITE_3D,
+        leaky_relu.SUITE,
+        sparse_batch_norm.SUITE,
+        sparse_batch_norm.SUITE_LEAKY,
+    )
+}

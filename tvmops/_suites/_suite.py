@@ -9,6 +9,8 @@ from typing import Any
 from tvmops._workload import Workload
 from tvmops.testing._arrays import Array
 
+ANY_DEVICE = ("cpu", "cuda")
+
 
 @dataclass(frozen=True)
 class Row:
@@ -52,14 +54,17 @@ class Suite:
     rows: tuple[Row, ...]
     contenders: tuple[Contender, ...]
 
+    also_tuned: tuple[str, ...] = ()
+    """Other operators that take the rows' sizes."""
+
     @property
     def operators(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((self.channels_last, self.channels_first)))
+        return tuple(dict.fromkeys((self.channels_last, self.channels_first, *self.also_tuned)))
 
 
 def ours(prepare: Callable[[Workload, list[Array], str], list[Run]]) -> tuple[Contender, ...]:
     """Ourselves, in both layouts."""
     return tuple(
-        Contender(name, prepare, "ours", channels_first=first, devices=("cpu", "cuda"))
+        Contender(name, prepare, "ours", channels_first=first, devices=ANY_DEVICE)
         for name, first in (("tvmops", False), ("tvmops, channels first", True))
     )

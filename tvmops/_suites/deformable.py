@@ -9,7 +9,7 @@ import numpy as np
 import tvmops
 from tvmops import testing
 from tvmops._suites._runtimes import on_device, onnx_model, onnx_peers, to_numpy, torch_runs
-from tvmops._suites._suite import Contender, Row, Run, Suite, ours
+from tvmops._suites._suite import ANY_DEVICE, Contender, Row, Run, Suite, ours
 from tvmops._workload import Workload
 from tvmops.testing._arrays import Array
 
@@ -130,9 +130,9 @@ SUITE = Suite(
         *ours(_tvmops),
         *onnx_peers(_onnx),
         Contender(
-            "torchvision", _torchvision, packages=("torchvision", "torch"), devices=("cpu", "cuda")
+            "torchvision", _torchvision, packages=("torchvision", "torch"), devices=ANY_DEVICE
         ),
-        Contender("dense conv", _dense, "scale", ("torch",), devices=("cpu", "cuda")),
+        Contender("dense conv", _dense, "scale", ("torch",), devices=ANY_DEVICE),
         Contender("TOPI, unscheduled", _topi, "stand-in", channels_first=False),
     ),
 )

@@ -93,7 +93,7 @@ def _prepare(
     workloads = {False: last.workload(**row.sizes), True: first.workload(**row.sizes)}
     arrays = {False: last.inputs(workloads[False], np.random.default_rng(0), **row.hints)}
     arrays[True] = [np.ascontiguousarray(array) for array in suite.to_channels_first(arrays[False])]
-    expected = {False: workloads[False].call(last.reference, arrays[False])}
+    expected = {False: last.expected(workloads[False], arrays[False])[0]}
     expected[True] = expected[False] if last is first else np.moveaxis(expected[False], -1, 1)
 
     result.flops = last.problem(workloads[False]).flops

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from tvm import te
+from tvm import te, tirx
 
-from tvmops._checks import Extent
+from tvmops._checks import Extent, is_static
+from tvmops._workload import TensorSpec
 
 _Item = TypeVar("_Item")
 
@@ -36,7 +37,35 @@ class Problem(Protocol):
     def out_dtype(self) -> str: ...
 
     @property
+    def side_outputs(self) -> tuple[TensorSpec, ...]:
+        """What the compute returns after its main result."""
+
+    @property
+    def runs_when_empty(self) -> bool:
+        """Whether it has work to do even on a tensor of no elements."""
+
+    @property
     def flops(self) -> int: ...
+
+
+class OneOutput:
+    """The usual answers to a `Problem`'s questions."""
+
+    side_outputs: tuple[TensorSpec, ...] = ()
+    runs_when_empty = False
+
+
+def outputs_of(problem: Problem) -> tuple[TensorSpec, ...]:
+    return (TensorSpec(problem.out_shape, problem.out_dtype), *problem.side_outputs)
+
+
+def is_sized(problem: Problem) -> bool:
+    """Whether every extent is known before run time."""
+    return all(is_static(*shape) for shape in problem.operand_shapes.values())
+
+
+def is_idle(problem: Problem) -> bool:
+    return not problem.runs_when_empty and any(is_static(e) and e == 0 for e in problem.out_shape)
 
 
 @dataclass(frozen=True)
@@ -51,6 +80,17 @@ class Definition:
     @property
     def name(self) -> str:
         return self.compute.__name__
+
+
+DEFINITIONS: dict[Callable[..., Any], Definition] = {}
+
+
+def define(
+    compute: Callable[..., Any],
+    describe: Callable[..., Problem],
+    axes: Mapping[str, Sequence[str | None]],
+) -> None:
+    DEFINITIONS[compute] = Definition(compute, describe, axes)
 
 
 def open_axes(layout: str, prefix: str = "") -> tuple[str | None, ...]:
@@ -71,23 +111,37 @@ def by_axis(layout: str, values: Sequence[_Item]) -> dict[str, _Item]:
     return dict(zip(layout, values, strict=True))
 
 
+class Call(NamedTuple):
+    name: str
+    operands: dict[str, te.Tensor]
+    options: dict[str, Any]
+    output: int
+    """Which of the call's results this is."""
+
+
 def call_attrs(
-    name: str, operands: Mapping[str, te.Tensor | None], options: Mapping[str, Any]
+    name: str, arguments: Mapping[str, Any], operands: Sequence[str], output: int = 0
 ) -> dict[str, Any]:
     """Attributes for an operator's last stage, from which `read_call` recovers the call."""
-    given = {key: tensor for key, tensor in operands.items() if tensor is not None}
-    call = json.dumps([name, list(given), options], default=_plain)
+    given = {key: arguments[key] for key in operands if arguments[key] is not None}
+    options = {key: value for key, value in arguments.items() if key not in operands}
+    call = json.dumps([name, list(given), options, output], default=_plain)
     return {"tvmops_call": call, "tvmops_operands": list(given.values())}
 
 
-def read_call(tensor: te.Tensor) -> tuple[str, dict[str, te.Tensor], dict[str, Any]] | None:
-    """The name, operands and options of the operator that `tensor` is the result of, if any."""
+def read_call(tensor: te.Tensor) -> Call | None:
+    """The call of a compute of ours that `tensor` is a result of, if any."""
     if not isinstance(tensor.op, te.ComputeOp) or "tvmops_call" not in tensor.op.attrs:
         return None
-    name, keys, options = json.loads(tensor.op.attrs["tvmops_call"])
-    return name, dict(zip(keys, tensor.op.attrs["tvmops_operands"], strict=True)), options
+    name, keys, options, output = json.loads(tensor.op.attrs["tvmops_call"])
+    operands = dict(zip(keys, tensor.op.attrs["tvmops_operands"], strict=True))
+    return Call(name, operands, options, output)
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's and TVM's integers and sequences, as JSON takes them."""
-    return list(value) if hasattr(value, "__len__") else int(value)
+    """NumPy's and TVM's numbers, sequences and types, as JSON takes them."""
+    if isinstance(value, tirx.IntImm | tirx.FloatImm):
+        return value.value
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, Sequence) else str(value)

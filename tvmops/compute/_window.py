@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import te
@@ -22,6 +22,12 @@ class Window:
     dilation: tuple[int, ...]
     before: tuple[Extent, ...]
     out_size: tuple[Extent, ...]
+    most_padding: tuple[tuple[int, int], ...] = field(compare=False)
+    """Before and after, whatever the size turns out to be."""
+
+    def span(self, axis: int, outputs: Any) -> Any:
+        """How many inputs a run of `outputs` reaches over."""
+        return (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
     def source(self, axis: int, position: Any, tap: Any) -> Any:
         """The input coordinate that `tap` reads for the output at `position`."""
@@ -35,24 +41,23 @@ def slide(
     stride: Any,
     padding: Any,
     dilation: Any,
-    *,
-    topi_same: bool,
 ) -> Window:
     """Checks a convolution's geometry. `names` are the input's, the weight's and the stride's.
 
-    With `topi_same`, "same" pads by the kernel's reach whatever the stride, as TOPI does. Without,
-    it pads just enough for an output of ceil(size / stride). The two differ only in where a
-    strided window starts.
+    "same" pads just enough for an output of ceil(size / stride), any odd pixel at the end. TOPI's
+    spelling, "SAME", keeps TOPI's meaning: the kernel's reach whatever the stride, any odd pixel
+    at the start.
     """
     data_name, weight_name, stride_name = names
     rank = len(size)
     strides = check.per_axis(stride_name, stride, rank)
     dilations = check.per_axis("dilation", dilation, rank)
     reach = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
-    if isinstance(padding, str) and padding.lower() == "same":
-        pads = [_same(*axis, topi_same) for axis in zip(size, reach, strides, strict=True)]
+    if isinstance(padding, str) and padding == "same":
+        pads = [_same(*axis) for axis in zip(size, reach, strides, strict=True)]
+        most = [((r - 1) // 2, r // 2) for r in reach]
     else:
-        pads = _explicit(padding, rank)
+        pads = most = _explicit(padding, reach)
 
     padded = [extent + before + after for extent, (before, after) in zip(size, pads, strict=True)]
     if check.is_static(*size):
@@ -68,20 +73,20 @@ def slide(
             )
     out_size = tuple((p - r) // s + 1 for p, r, s in zip(padded, reach, strides, strict=True))
     before = tuple(pad[0] for pad in pads)
-    return Window(tuple(size), tuple(kernel), strides, dilations, before, out_size)
+    return Window(tuple(size), tuple(kernel), strides, dilations, before, out_size, tuple(most))
 
 
-def _same(size: Extent, reach: int, stride: int, topi: bool) -> tuple[Extent, Extent]:
-    if topi:
-        return reach // 2, (reach - 1) // 2
+def _same(size: Extent, reach: int, stride: int) -> tuple[Extent, Extent]:
     total = reach - 1 if stride == 1 else reach - 1 - (size - 1) % stride
     total = max(total, 0) if check.is_static(total) else te.max(total, 0)
     return total // 2, total - total // 2
 
 
-def _explicit(padding: Any, rank: int) -> list[tuple[Extent, Extent]]:
+def _explicit(padding: Any, reach: Sequence[int]) -> list[tuple[Extent, Extent]]:
+    rank = len(reach)
     if isinstance(padding, str):
-        check.one_of("padding", padding.lower(), ("valid", "same"))
+        if check.one_of("padding", padding, ("valid", "same", "VALID", "SAME")) == "SAME":
+            return [(r // 2, (r - 1) // 2) for r in reach]
         padding = 0
     values = check.integers("padding", padding, least=0)
     if len(values) not in (1, rank, 2 * rank):

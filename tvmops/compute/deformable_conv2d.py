@@ -22,11 +22,12 @@ from tvm import te, tirx
 from tvmops import _checks as check
 from tvmops._checks import Extent, Shaped
 from tvmops.compute._problem import (
-    Definition,
+    OneOutput,
     accumulator_type,
     arrange,
     by_axis,
     call_attrs,
+    define,
     open_axes,
 )
 from tvmops.compute._window import Window, slide
@@ -42,7 +43,7 @@ class Corner(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Deformable:
+class Deformable(OneOutput):
     """A checked deformable convolution, and the formulas that all its schedules share."""
 
     layout: str
@@ -181,7 +182,7 @@ def describe(
     check.divides("groups", groups, w["O"], f"output channels of {kernel_name}")
     check.divides("deformable_groups", offset_groups, x["C"], f"channels of {data_name}")
     size, extent = (x["H"], x["W"]), (w["H"], w["W"])
-    window = slide(names, size, extent, strides, padding, dilation, topi_same=True)
+    window = slide(names, size, extent, strides, padding, dilation)
     shapes = {"kernel": kernel_shape, "offset": check.tensor_shape("offset", offset, layout)}
     if mask is not None:
         shapes["mask"] = check.tensor_shape("mask", mask, layout)
@@ -254,8 +255,8 @@ def deformable_conv2d_nhwc(
 
 def _convolve(layout: str, **arguments: Any) -> te.Tensor:
     problem = describe(layout, **arguments)
-    operands = {key: arguments.pop(key) for key in ("data", "offset", "kernel", "mask", "bias")}
-    data, offset, kernel, mask, bias = operands.values()
+    operands = ("data", "offset", "kernel", "mask", "bias")
+    data, offset, kernel, mask, bias = map(arguments.__getitem__, operands)
     real, kernel_width = problem.accumulator, problem.window.kernel[1]
 
     def sample(n: Any, y: Any, x: Any, tap: Any, channel: Any) -> Any:
@@ -295,17 +296,15 @@ def _convolve(layout: str, **arguments: Any) -> te.Tensor:
             value += bias(by_axis(layout, index)["C"]).astype(real)
         return value.astype(problem.out_dtype)
 
-    if arguments["out_dtype"] is not None:
-        arguments["out_dtype"] = problem.out_dtype
-    attrs = call_attrs(problem.name, operands, arguments)
+    attrs = call_attrs(problem.name, arguments, operands)
     return te.compute(problem.out_shape, finish, name=problem.name, attrs=attrs)
 
 
-def _definition(compute: Any, layout: str) -> Definition:
+def _define(compute: Any, layout: str) -> None:
     outputs = open_axes(layout, "out_")
     axes = {"data": open_axes(layout), "offset": outputs, "mask": outputs}
-    return Definition(compute, functools.partial(describe, layout), axes)
+    define(compute, functools.partial(describe, layout), axes)
 
 
-NCHW = _definition(deformable_conv2d_nchw, "NCHW")
-NHWC = _definition(deformable_conv2d_nhwc, "NHWC")
+_define(deformable_conv2d_nchw, "NCHW")
+_define(deformable_conv2d_nhwc, "NHWC")

@@ -9,7 +9,7 @@ import contextlib
 import math
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -17,7 +17,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from tvmops._gpu import VECTOR_BYTES
+from tvmops._gpu import VECTOR_BYTES, synchronize
 
 Device = tuple[str, int]
 CPU: Device = ("cpu", 0)
@@ -29,8 +29,8 @@ _DEVICE_KINDS = {1: "cpu", 2: "cuda", 3: "cpu"}  # DLPack's codes; 3 is pinned h
 _last_streams = threading.local()
 
 
-class StridedError(ValueError):
-    """Only its own library could copy this tensor."""
+class UnusableError(ValueError):
+    """A tensor that can be neither used as it is nor copied."""
 
 
 class Kind:
@@ -54,20 +54,39 @@ class Kind:
         if self.device(array) == CPU and str(tensor.dtype) != "bfloat16":
             return _NUMPY.readable(np.from_dlpack(array))
         if not tensor.is_contiguous():
-            raise StridedError("expected a contiguous tensor, got a strided one")
-        misaligned = self.device(array) != CPU and tensor.data_ptr() % VECTOR_BYTES
+            raise UnusableError("expected a contiguous tensor, got a strided one")
+        misaligned = (
+            self.device(array) != CPU and (tensor.data_ptr() + tensor.byte_offset) % VECTOR_BYTES
+        )
         return tensor.copyto(tensor.device) if misaligned else tensor
 
     @contextlib.contextmanager
     def launching(self, like: Any) -> Iterator[None]:
-        """Surrounds the work on a GPU. It goes on TVM's current stream, which exporting a tensor
-        orders after its producer; another library would not know to wait for that stream."""
+        """Surrounds the work on a GPU, which goes on TVM's current stream. Another library's
+        streams know nothing of that one, so its device is drained before and the stream after."""
+        if _is_tvm(like):
+            yield
+            return
+        synchronize(self.device(like)[1])
         yield
-        if not isinstance(like, tvm_ffi.Tensor):
-            tvm.device(*self.device(like)).sync()
+        tvm.device(*self.device(like)).sync(self.stream(like))
 
-    def empty(self, shape: Sequence[int], dtype: str, like: Any) -> Any:
-        return tvm.runtime.empty(tuple(shape), dtype, tvm.device(*self.device(like)))
+    def empty(self, shape: Sequence[int], dtype: str, like: Any) -> tuple[Any, Any]:
+        """A new array, and the same as a kernel can take it."""
+        tensor = tvm.runtime.empty(tuple(shape), dtype, tvm.device(*self.device(like)))
+        return tensor, tensor
+
+    def writable(self, array: Any, inputs: Sequence[Any]) -> tuple[Any, Callable[[], Any]]:
+        """Somewhere for a kernel that reads `inputs` to write, and what then puts it in `array`."""
+        if self.device(array) == CPU and self.dtype(array) != "bfloat16" and not _is_tvm(array):
+            return _NUMPY.writable(np.from_dlpack(array), inputs)
+        tensor = self._tensor(array)
+        if not tensor.is_contiguous():
+            raise UnusableError("expected a contiguous tensor, got a strided one")
+        if self.readable(array) is tensor and not _overlaps(tensor, inputs):
+            return tensor, _nothing
+        spare = self.empty(tensor.shape, str(tensor.dtype), array)[0]
+        return spare, lambda: spare.copyto(tensor)
 
     def stream(self, like: Any) -> int:
         return int(tvm_ffi.get_raw_stream(tvm.device(*self.device(like))) or 0)
@@ -82,10 +101,10 @@ class Kind:
         if hasattr(like, "__array_namespace__"):
             library = like.__array_namespace__()
         convert = getattr(library, "from_dlpack", None)
-        return array if convert is None or isinstance(like, tvm_ffi.Tensor) else convert(array)
+        return array if convert is None or _is_tvm(like) else convert(array)
 
     def _tensor(self, array: Any) -> Any:
-        if isinstance(array, tvm_ffi.Tensor):
+        if _is_tvm(array):
             return array
         try:
             return tvm_ffi.from_dlpack(array)
@@ -111,11 +130,25 @@ class _NumPy(Kind):
             return _exported(array.view(np.uint16))._create_view(array.shape, "bfloat16")
         return array if flags.writeable else _exported(array)
 
-    def empty(self, shape: Sequence[int], dtype: str, like: Any) -> Any:
+    def writable(self, array: Any, inputs: Sequence[Any]) -> tuple[Any, Callable[[], Any]]:
+        flags = array.flags
+        if not flags.writeable:
+            raise UnusableError("expected an array that can be written, got a read-only one")
+        if (
+            flags.c_contiguous
+            and flags.aligned
+            and not _overlaps(direct := self.readable(array), inputs)
+        ):
+            return direct, _nothing
+        spare, writable = self.empty(array.shape, str(array.dtype), array)
+        return writable, lambda: np.copyto(array, spare)
+
+    def empty(self, shape: Sequence[int], dtype: str, like: Any) -> tuple[Any, Any]:
         element = np.dtype(dtype)
         memory = np.empty(math.prod(shape) * element.itemsize + _ALIGNMENT, np.uint8)
         start = -tvm_ffi.from_dlpack(memory).data_ptr() % _ALIGNMENT
-        return np.ndarray(shape, element, memory, start)
+        array = np.ndarray(shape, element, memory, start)
+        return array, self.readable(array) if dtype == "bfloat16" else array
 
     def copy(self, array: Any) -> Any:
         return np.array(array, order="C")
@@ -147,15 +180,28 @@ class _Torch(Kind):
         memory as soon as a launch is queued, so a new stream must wait for the one before."""
         cuda = sys.modules["torch"].cuda
         with cuda.device(like.device):
+            if cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "expected no CUDA graph capture: a graph would outlive our scratch memory"
+                )
             stream = cuda.current_stream()
             before = vars(_last_streams).get(str(like.device), stream)
-            if before != stream and not cuda.is_current_stream_capturing():
+            if before != stream:
                 stream.wait_stream(before)
             vars(_last_streams)[str(like.device)] = stream
             yield
 
-    def empty(self, shape: Sequence[int], dtype: str, like: Any) -> Any:
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    def empty(self, shape: Sequence[int], dtype: str, like: Any) -> tuple[Any, Any]:
+        tensor = like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+        return tensor, tensor
+
+    def writable(self, array: Any, inputs: Sequence[Any]) -> tuple[Any, Callable[[], Any]]:
+        direct = self.readable(array)
+        if direct.data_ptr() == array.data_ptr() and not _overlaps(direct, inputs):
+            # So that autograd notices if it had saved the old values.
+            return direct, lambda: sys.modules["torch"].autograd.graph.increment_version(array)
+        spare = direct.new_empty(direct.shape)
+        return spare, lambda: array.detach().copy_(spare)
 
     def stream(self, like: Any) -> int:
         return int(sys.modules["torch"].cuda.current_stream(like.device).cuda_stream)
@@ -165,6 +211,28 @@ class _Torch(Kind):
 
     def result(self, array: Any, like: Any) -> Any:
         return array
+
+
+def _nothing() -> None:
+    pass
+
+
+def _is_tvm(array: Any) -> bool:
+    return isinstance(array, tvm_ffi.Tensor)
+
+
+def _overlaps(output: Any, others: Sequence[Any]) -> bool:
+    """Kernels can write an element over the one it came from, but not over its neighbour."""
+    if any(output is other for other in others):
+        return False
+
+    def span(array: Any) -> range:
+        tensor = array if _is_tvm(array) else tvm_ffi.from_dlpack(array)
+        start = tensor.data_ptr() + tensor.byte_offset
+        return range(start, start + math.prod(tensor.shape) * tensor.dtype.itemsize)
+
+    ours = span(output)
+    return any(s != ours and s.start < ours.stop and ours.start < s.stop for s in map(span, others))
 
 
 def _exported(array: Any) -> Any:

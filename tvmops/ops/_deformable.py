@@ -8,7 +8,7 @@ from tvmops import _checks as check
 from tvmops._workload import Workload
 from tvmops.compute._problem import by_axis
 from tvmops.compute.deformable_conv2d import describe
-from tvmops.ops._call import Specs, given, run
+from tvmops.ops._call import Specs, given, plain_padding, run, slope_of
 
 
 def deform_conv2d(
@@ -23,19 +23,21 @@ def deform_conv2d(
     *,
     layout: str = "NCHW",
     border: str = "zeros",
+    negative_slope: float | None = None,
 ) -> Any:
     """Deformable convolution; with a `mask`, its second version. The defaults are torchvision's.
 
     `x`, `offset`, `mask` and the result are in `layout`, "NCHW" or "NHWC". `weight` is OIHW in
     both, or the result of `pack_weight`. The numbers of groups and of offset groups follow from
     the shapes. `border="topi"` samples 0 at any negative coordinate instead of fading to it.
+    A `negative_slope` fuses a leaky ReLU behind it.
     """
     arrays = {"x": x, "offset": offset, "weight": weight, **given(mask=mask, bias=bias)}
-    return run(_translate, arrays, stride, padding, dilation, layout, border)
+    return run(_translate, arrays, stride, padding, dilation, layout, border, negative_slope)
 
 
 def _translate(
-    specs: Specs, stride: Any, padding: Any, dilation: Any, layout: str, border: str
+    specs: Specs, stride: Any, padding: Any, dilation: Any, layout: str, border: str, slope: Any
 ) -> Workload:
     check.one_of("layout", layout, ("NCHW", "NHWC"))
     x, offset, weight = specs["x"], specs["offset"], specs["weight"]
@@ -64,8 +66,6 @@ def _translate(
     problem = describe(
         layout, x, offset, weight, *geometry, **kwargs, names=("x", "weight", "stride")
     )
-    if not isinstance(padding, str):
-        padding = check.integers("padding", padding, least=0)
-    window = problem.window
+    window, padding = problem.window, plain_padding(padding)
     args = (x, offset, weight, window.stride, padding, window.dilation, offset_groups, groups)
-    return Workload(problem.name, args, kwargs)
+    return Workload(problem.name, args, kwargs, slope_of(slope))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import tvm
+import tvm_ffi
 
 from tvmops import _checks as check
 from tvmops._workload import TensorSpec
@@ -40,10 +41,12 @@ class PackedWeight:
         packed = self._layouts.get(kernel.packing.layout)
         if packed is None:
             spec = kernel.packing.spec
-            packed = tvm.runtime.empty(spec.shape, spec.dtype, tvm.device(*self._device))
+            packed = self._kind.empty(spec.shape, spec.dtype, self._values)[1]
+            if self._device == CPU:  # converted now, rather than at every call
+                packed = tvm_ffi.from_dlpack(packed)
             kernel.pack(self._kind.readable(self._values), packed)
             if self._device != CPU:  # any stream may read it from now on
-                packed.device.sync(self._kind.stream(self._values))
+                tvm.device(*self._device).sync(self._kind.stream(self._values))
             self._layouts[kernel.packing.layout] = packed
         return packed
 

@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import te, tirx
 
-from tvmops.compute._problem import read_call
+from tvmops.compute._problem import Call, read_call
 
 _LOAD = tvm.ir.Op.get("te.tensor_load")
 
@@ -31,7 +31,7 @@ def upstream(tensors: Sequence[te.Tensor]) -> list[te.Tensor]:
         if position(tensor, found) is None:
             found.append(tensor)
             call = read_call(tensor)
-            sources = list(call[1].values()) if call else list(tensor.op.input_tensors)
+            sources = list(call.operands.values()) if call else list(tensor.op.input_tensors)
             for source in sorted(sources, key=lambda t: not call and not _follows_operator(t)):
                 visit(source)
 
@@ -44,11 +44,40 @@ def _follows_operator(tensor: te.Tensor) -> bool:
     return read_call(tensor) is not None or any(map(_follows_operator, tensor.op.input_tensors))
 
 
+def find_call(name: str, outs: Any) -> tuple[te.Tensor, Call]:
+    """The operator's main result, which leads to `outs[0]`. Other `outs` are its side results."""
+    if not isinstance(outs, Sequence) or not all(isinstance(t, te.Tensor) for t in outs):
+        raise TypeError(f"outs: expected a list of TE tensors, got {outs!r}")
+    calls = [(tensor, call) for tensor in upstream(outs[:1]) if (call := read_call(tensor))]
+    found = next(((t, call) for t, call in calls if (call.name, call.output) == (name, 0)), None)
+    if found is None:
+        raise ValueError(
+            f"outs: expected first a tensor that comes from tvmops.compute.{name}, "
+            f"got one from {[call.name for _, call in calls] or 'no such call'}"
+        )
+    for tensor in outs[1:]:
+        side = read_call(tensor)
+        same = side and (side.name, side.options) == (name, found[1].options) and side.output
+        if not (side and same and _same_tensors(side.operands, found[1].operands)):
+            raise ValueError(
+                f"outs: expected after the first only other results of that call of {name}, "
+                f"got {tensor.op.name!r}"
+            )
+    return found
+
+
+def _same_tensors(a: dict[str, te.Tensor], b: dict[str, te.Tensor]) -> bool:
+    return a.keys() == b.keys() and all(a[key].op.same_as(b[key].op) for key in a)
+
+
 def inline(
-    tensor: te.Tensor, index: Sequence[Any], load: Callable[[te.Tensor, Sequence[Any]], Any]
+    tensor: te.Tensor,
+    index: Sequence[Any],
+    result: te.Tensor,
+    load: Callable[[te.Tensor, Sequence[Any]], Any],
 ) -> Any:
-    """The value of `tensor` at `index`, with `load` giving that of inputs and operators."""
-    if is_input(tensor) or read_call(tensor):
+    """The value of `tensor` at `index`, with `load` giving that of inputs and of `result`."""
+    if is_input(tensor) or tensor.op.same_as(result.op):
         return load(tensor, index)
     stage = tensor.op
     if not isinstance(stage, te.ComputeOp) or len(stage.reduce_axis):
@@ -62,7 +91,11 @@ def inline(
     body = substitute(stage.body[tensor.value_index], values)
 
     def expand(call: Any) -> Any:
-        return inline(call.args[0], list(call.args)[1:], load) if call.op.same_as(_LOAD) else call
+        return (
+            inline(call.args[0], list(call.args)[1:], result, load)
+            if call.op.same_as(_LOAD)
+            else call
+        )
 
     return _rewrite(body, tvm.ir.Call, expand)
 

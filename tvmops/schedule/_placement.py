@@ -13,9 +13,12 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 
+from tvmops.schedule._graph import cast_index
+
 
 def placed(value: Any, address: Any, exists: Any) -> Any:
-    return tirx.call_pure_extern(str(value.ty), "placed", value, address, exists)
+    exists = tirx.all(tirx.const(True, "bool"), exists)
+    return tirx.call_pure_extern(str(value.ty), "placed", value, cast_index(address), exists)
 
 
 def redirect_stores(function: tirx.PrimFunc, outputs: Mapping[Any, Any]) -> tirx.PrimFunc:

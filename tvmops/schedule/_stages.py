@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from tvmops import _checks as check
@@ -23,7 +22,10 @@ from tvmops.compute._problem import read_call
 from tvmops.schedule import _graph as graph
 from tvmops.schedule._graph import cast_index
 from tvmops.schedule._interior import split_off_interiors
+from tvmops.schedule._narrowing import narrow_loops
 from tvmops.schedule._placement import placed, redirect_stores
+from tvmops.schedule._signature import assertion, parameters, unless_empty, wrap
+from tvmops.schedule._tiling import Jobs, ravel, reshaped
 
 
 @dataclass(frozen=True)
@@ -41,42 +43,24 @@ class Element(NamedTuple):
     """False where a tile overhangs the output."""
 
 
-@dataclass(frozen=True)
-class Jobs:
-    """Several axes of independent work as one. Fusing loops of run-time extents does as much, but
-    TVM then no longer sees that each job needs only its own small part of a buffer."""
-
-    count: Extent
-    extents: tuple[Extent, ...]
-
-    def __call__(self, job: Any) -> list[Any]:
-        return _reshaped([job], [self.count], self.extents)
-
-
 class Stages:
     def __init__(
         self, name: str, outs: Any, args: Sequence[te.Tensor] | None, *, prepacked: bool = False
     ) -> None:
         outs = [outs] if isinstance(outs, te.Tensor) else outs
-        if not isinstance(outs, Sequence) or not all(isinstance(t, te.Tensor) for t in outs):
-            raise TypeError(f"outs: expected a list of TE tensors, got {outs!r}")
-        tensors = graph.upstream(outs)
-        calls = [(tensor, call) for tensor in tensors if (call := read_call(tensor))]
-        if len(outs) != 1 or [call[0] for _, call in calls] != [name]:
-            raise ValueError(
-                f"outs: expected one tensor that comes from one call of tvmops.compute.{name}, "
-                f"got {len(outs)} from {[call[0] for _, call in calls] or 'no such call'}"
-            )
+        self._result, (_, self._operands, self.options, _) = graph.find_call(name, outs)
         self._out = outs[0]
-        self._result, (_, self._operands, self.options) = calls[0]
-        self._params = _parameters([t for t in tensors if graph.is_input(t)], outs, args)
+        self._sides = {call.output: t for t in outs[1:] if (call := read_call(t))}
+        inputs = [tensor for tensor in graph.upstream(outs) if graph.is_input(tensor)]
+        self._params = parameters(inputs, outs, args)
+        self._needed: dict[Any, Any] = {}
         self._views: list[tuple[te.Tensor, int]] = []
         self._outputs: list[tuple[te.Tensor, te.Tensor]] = []
         self._bound: dict[Any, Any] = {}
         self._conditions: list[tuple[Any, str]] = []
         self._sizes = {var: self._bind(var.name, var) for var in _variables(self._params)}
         self.plain: list[str] = []
-        """Stages that run ahead of the operator and need only a simple schedule."""
+        """The stages that need only a simple schedule."""
         self._prepacked = prepacked
         self.packing: tuple[int, te.Tensor, te.Tensor] | None = None
         """If prepacked: the weight's place among the parameters, the weight, its packed form."""
@@ -114,7 +98,7 @@ class Stages:
             return self._view(tensor, shape)
 
         def value(*index: Any) -> Any:
-            return self._inline(tensor, _reshaped(index, shape, own), self._load)
+            return self._inline(tensor, reshaped(index, shape, own), self._load)
 
         self.plain.append(f"{operand}_{len(self.plain)}")
         return te.compute(shape, value, name=self.plain[-1])
@@ -155,15 +139,30 @@ class Stages:
                     raise _not_element_wise(self._out)
                 return value.astype(str(self._result.dtype))
 
-            address = cast_index(_ravel(place, shape))
-            where = dict(zip(axes, _reshaped(place, shape, own), strict=True))
+            where = dict(zip(axes, reshaped(place, shape, own), strict=True))
             result = graph.substitute(self._inline(self._out, axes, load), where)
-            return placed(result, address, tirx.all(tirx.const(True, "bool"), exists))
+            return placed(result, ravel(place, shape), exists)
 
-        stage = te.compute(tiles, fused, name="out")
-        flat = self._view(self._out, [self.extent("elements", math.prod(own))])
-        self._outputs.append((stage, flat))
-        self._views.append((stage, self._parameter(self._out)))
+        self._add_output(self._out, te.compute(tiles, fused, name="out"))
+
+    def write_side(
+        self, output: int, tiles: Sequence[Extent], element: Callable[..., Element]
+    ) -> None:
+        """Adds a stage with a simple schedule for one of the side results, if it was asked for."""
+        if (tensor := self._sides.get(output)) is None:
+            return
+
+        def entry(*index: Any) -> Any:
+            value, place, exists = element(*index)
+            address = ravel(place, self._operand(tensor).shape)
+            return placed(value.astype(str(tensor.dtype)), address, exists)
+
+        self.plain.append(f"side_{output}")
+        self._add_output(tensor, te.compute(tiles, entry, name=self.plain[-1]))
+
+    def narrow(self, sch: s_tir.Schedule, loop: Any, needed: Any) -> None:
+        """Skips the turns of a serial loop that are not `needed`, which must have no effect."""
+        self._needed[sch.get(loop).loop_var] = needed
 
     def schedule(self) -> s_tir.Schedule:
         """The stages made so far, as plain loops."""
@@ -171,28 +170,29 @@ class Stages:
         function = te.create_prim_func([*views, *self._bound])
         return s_tir.Schedule(function, error_render_level="fast")
 
-    def function(self, schedule: s_tir.Schedule | None, alignment: int | None) -> tirx.PrimFunc:
+    def function(
+        self, schedule: s_tir.Schedule | None, alignment: int | None, runs_when_empty: bool
+    ) -> tirx.PrimFunc:
         """The scheduled loops, if there is any work, under the user's signature."""
-        limits = [
-            (_elements(t.shape) <= check.MAX_ELEMENTS, f"{t.op.name}: {_TOO_LARGE}")
-            for t in self._params
-            if not check.is_static(*check.extents_of(t))
-        ]
         prologue = [
-            *(_assertion(*limit) for limit in limits),
             *(tirx.Bind(var, value) for var, value in self._bound.items()),
-            *(_assertion(*condition) for condition in self._conditions),
+            *(assertion(*condition) for condition in self._conditions),
         ]
-        viewed = [parameter for _, parameter in self._views]
         inner = None
         if schedule is not None:
             inner = schedule.mod["main"]
             buffers = dict(zip((view.op for view, _ in self._views), inner.params, strict=False))
             outputs = {buffers[stage.op]: buffers[flat.op] for stage, flat in self._outputs}
-            inner = split_off_interiors(redirect_stores(inner, outputs))
-        if inner is not None and not check.is_static(*check.extents_of(self._out)):
-            inner = _unless_empty(inner, _elements(self._out.shape))
-        return _wrap("main", self._params, prologue, inner, viewed, alignment)
+            inner = split_off_interiors(narrow_loops(redirect_stores(inner, outputs), self._needed))
+            if not (runs_when_empty or check.is_static(*check.extents_of(self._out))):
+                inner = unless_empty(inner, self._out)
+        viewed = [parameter for _, parameter in self._views]
+        return wrap("main", self._params, prologue, inner, viewed, alignment)
+
+    def _add_output(self, tensor: te.Tensor, stage: te.Tensor) -> None:
+        elements = self.extent("elements", math.prod(self._operand(tensor).shape))
+        self._outputs.append((stage, self._view(tensor, [elements])))
+        self._views.append((stage, self._parameter(tensor)))
 
     def _bind(self, name: str, value: Any) -> Any:
         var = te.var(name)
@@ -214,7 +214,7 @@ class Stages:
         return graph.substitute(value, sizes)
 
     def _inline(self, tensor: te.Tensor, index: Sequence[Any], load: Any) -> Any:
-        return self._with_inner_sizes(graph.inline(tensor, index, load))
+        return self._with_inner_sizes(graph.inline(tensor, index, self._result, load))
 
     def _load(self, tensor: te.Tensor, index: Sequence[Any]) -> Any:
         shape = [self.extent("extent", e) for e in self._operand(tensor).shape]
@@ -227,74 +227,8 @@ class Stages:
 
     def _parameter(self, tensor: te.Tensor) -> int:
         found = graph.position(tensor, self._params)
-        assert found is not None  # `_parameters` saw to that
+        assert found is not None  # `parameters` saw to that
         return found
-
-
-_TOO_LARGE = f"expected at most {check.MAX_ELEMENTS} elements"
-
-
-def standalone(
-    name: str, source: te.Tensor, stage: te.Tensor, plain: Callable[[s_tir.Schedule, str], None]
-) -> tirx.PrimFunc:
-    """A function of its own for one simple stage."""
-    schedule = s_tir.Schedule(te.create_prim_func([source, stage]))
-    plain(schedule, stage.op.name)
-    return _wrap(name, [source, stage], [], schedule.mod["main"], [0, 1], None)
-
-
-def _wrap(
-    name: str,
-    params: Sequence[te.Tensor],
-    prologue: Sequence[Any],
-    inner: tirx.PrimFunc | None,
-    viewed: Sequence[int],
-    alignment: int | None,
-) -> tirx.PrimFunc:
-    """A function of `params` round `inner`, whose tensors are views of `viewed`."""
-    buffers = [_unaligned_buffer(tensor) for tensor in params]
-    body, scratch = [*prologue, tirx.Evaluate(0)], []
-    for buffer in buffers if alignment else ():
-        message = f"{buffer.name}: expected data aligned to {alignment} bytes"
-        # TVM's passes refuse a pointer cast to an integer, so LLVM takes its low bits.
-        mask = tirx.const((alignment or 1) - 1, "int64")
-        low_bits = tirx.call_llvm_pure_intrin(buffer.data.ty, "llvm.ptrmask", buffer.data, mask)
-        body.append(_assertion(tirx.isnullptr(low_bits), message))
-    if inner is not None:
-        for view, index in zip(inner.params, viewed, strict=False):
-            body.append(tirx.DeclBuffer(view, data=buffers[index].data))
-        body.append(inner.body.block.body)
-        scratch = inner.body.block.alloc_buffers
-    root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*body), None, scratch)
-    function = tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root))
-    attrs = {"global_symbol": name, "s_tir": True, "tirx.noalias": True, "tirx.is_scheduled": True}
-    return function.with_attrs(attrs)
-
-
-def _unless_empty(function: tirx.PrimFunc, elements: Any) -> tirx.PrimFunc:
-    """A GPU refuses a launch of no blocks. TVM puts no barrier under an `if`, hence the loop."""
-    root, turns = function.body.block, cast_index(te.min(elements, 1))
-    once = tirx.For(te.var("once"), 0, turns, tirx.ForKind.SERIAL, root.body)
-    block = s_tir.SBlock([], [], [], "root", once, None, root.alloc_buffers)
-    return function.with_body(s_tir.SBlockRealize([], True, block))
-
-
-def _parameters(
-    inputs: Sequence[te.Tensor], outs: Sequence[te.Tensor], args: Sequence[te.Tensor] | None
-) -> list[te.Tensor]:
-    needed = [*inputs, *outs]
-    if args is None:
-        return needed
-    if not all(isinstance(tensor, te.Tensor) for tensor in args):
-        raise TypeError(f"args: expected a list of TE tensors, got {args!r}")
-    missing = [t.op.name for t in needed if graph.position(t, args) is None]
-    inner = [t.op.name for t in args if not graph.is_input(t) and graph.position(t, outs) is None]
-    if missing or inner:
-        raise ValueError(
-            f"args: expected the inputs and outputs {[t.op.name for t in needed]}, "
-            f"got {[t.op.name for t in args]}"
-        )
-    return list(args)
 
 
 def _variables(tensors: Sequence[te.Tensor]) -> list[Any]:
@@ -312,35 +246,3 @@ def _not_element_wise(out: te.Tensor) -> ValueError:
 def _same_shape(a: Sequence[Any], b: Sequence[Any]) -> Any:
     pairs = (tirx.EQ(cast_index(x), cast_index(y)) for x, y in zip(a, b, strict=False))
     return tirx.all(tirx.const(len(a) == len(b), "bool"), *pairs)
-
-
-def _assertion(condition: Any, message: str) -> Any:
-    return tirx.AssertStmt(condition, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
-
-
-def _unaligned_buffer(tensor: te.Tensor) -> Any:
-    """Left to itself, TVM assumes 64-byte alignment and crashes on anything less."""
-    itemsize = tvm.DataType(str(tensor.dtype)).itemsize
-    return tirx.decl_buffer(tensor.shape, tensor.dtype, tensor.op.name, data_alignment=itemsize)
-
-
-def _elements(shape: Sequence[Any]) -> Any:
-    return math.prod(extent.astype("int64") for extent in shape)
-
-
-def _ravel(index: Sequence[Any], shape: Sequence[Extent]) -> Any:
-    flat: Any = 0
-    for i, extent in zip(index, shape, strict=True):
-        flat = flat * extent + i
-    return flat
-
-
-def _reshaped(index: Sequence[Any], shape: Sequence[Extent], new: Sequence[Extent]) -> list[Any]:
-    """The same element's index under the shape `new`."""
-    if len(shape) == len(new) and all(map(tvm_ffi.structural_equal, shape, new)):
-        return list(map(cast_index, index))
-    flat, digits = cast_index(_ravel(index, shape)), []
-    for extent in reversed(new[1:]):
-        digits.append(flat % extent)
-        flat = flat // extent
-    return [flat, *reversed(digits)][: len(new)]

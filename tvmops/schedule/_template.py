@@ -11,11 +11,11 @@ import tvm
 from tvm import s_tir, te, tirx
 from tvm.target import Target
 
-from tvmops import _checks as check
-from tvmops.compute._problem import Definition, Problem
+from tvmops.compute._problem import DEFINITIONS, Definition, Problem, is_idle, is_sized
 from tvmops.schedule._knobs import Config, Space
 from tvmops.schedule._lookup import tuned_config
-from tvmops.schedule._stages import Stages, standalone
+from tvmops.schedule._signature import standalone
+from tvmops.schedule._stages import Stages
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,10 @@ class Schedule:
         return f"<{self._template.backend.kind} schedule of {self._definition.name}>"
 
 
+def schedule_of(compute: Callable[..., Any], template: Template) -> Schedule:
+    return Schedule(DEFINITIONS[compute], template)
+
+
 @dataclass(frozen=True)
 class Scheduler:
     """An operator's template on one chip."""
@@ -97,7 +101,7 @@ class Scheduler:
         return self.template.default(problem, self.chip)
 
     def tuned(self, problem: Problem) -> Config | None:
-        if not check.is_static(*problem.out_shape):
+        if not is_sized(problem):
             return None
         return tuned_config(self.definition.describe, problem, self.target, self.space(problem))
 
@@ -114,8 +118,8 @@ class Scheduler:
         backend = self.template.backend
         problem = self.definition.describe(**stages.operands(), **stages.options)
         stages.require_shapes(problem.operand_shapes)
-        if 0 in (extent for extent in problem.out_shape if check.is_static(extent)):
-            return tvm.IRModule({"main": stages.function(None, None)})
+        if is_idle(problem):
+            return tvm.IRModule({"main": stages.function(None, None, False)})
 
         if config is None:
             config = self.tuned(problem) or {}
@@ -124,7 +128,9 @@ class Scheduler:
         plain = backend.schedule_plain
         for stage in stages.plain:
             plain(sch, stage)
-        functions = {"main": backend.finish(stages.function(sch, backend.alignment))}
+        functions = {
+            "main": backend.finish(stages.function(sch, backend.alignment, problem.runs_when_empty))
+        }
         if stages.packing:
             index, weight, packed = stages.packing
             pack = standalone("pack", weight, packed, plain)

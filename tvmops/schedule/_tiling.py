@@ -4,11 +4,46 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from tvm import s_tir, tirx
+import tvm_ffi
+from tvm import s_tir, te, tirx
 
-from tvmops._checks import Extent
+from tvmops._checks import Extent, is_static
+from tvmops.schedule._graph import cast_index
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """Several axes of independent work as one. Fusing loops of run-time extents does as much, but
+    TVM then no longer sees that each job needs only its own small part of a buffer."""
+
+    count: Extent
+    extents: tuple[Extent, ...]
+
+    def __call__(self, job: Any) -> list[Any]:
+        return reshaped([job], [self.count], self.extents)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """An axis in blocks of one `width`. The last overlaps its neighbour, leaving no remainder."""
+
+    total: int
+    width: int
+
+    @classmethod
+    def of(cls, total: int, widest: int) -> Blocks:
+        return cls(total, min(total, widest))
+
+    @property
+    def count(self) -> int:
+        return int(ceil_div(self.total, self.width))
+
+    def index(self, block: Any, lane: Any) -> Any:
+        first = block * self.width
+        return (te.min(first, self.total - self.width) if self.total % self.width else first) + lane
 
 
 def ceil_div(total: Extent, part: Extent) -> Extent:
@@ -41,3 +76,40 @@ def place(sch: s_tir.Schedule, name: str, loop: Any, count: int) -> list[Any]:
     block = sch.get_sblock(name)
     sch.compute_at(block, loop, preserve_unit_loops=True)
     return list(sch.get_loops(block))[-count:]
+
+
+def ravel(index: Sequence[Any], shape: Sequence[Extent]) -> Any:
+    flat: Any = 0
+    for i, extent in zip(index, shape, strict=True):
+        flat = flat * extent + i
+    return flat
+
+
+def reshaped(index: Sequence[Any], shape: Sequence[Extent], new: Sequence[Extent]) -> list[Any]:
+    """The same element's index under the shape `new`."""
+    if len(shape) == len(new) and all(map(tvm_ffi.structural_equal, shape, new)):
+        return list(map(cast_index, index))
+    flat, digits = cast_index(ravel(index, shape)), []
+    for extent in reversed(new[1:]):
+        digits.append(flat % extent)
+        flat = flat // extent
+    return [flat, *reversed(digits)][: len(new)]
+
+
+def inside(index: Any, extent: Extent) -> Any:
+    return tirx.all(index >= 0, index < extent)
+
+
+def at_least(value: Extent, least: int) -> Extent:
+    return max(value, least) if is_static(value) else te.max(value, least)
+
+
+def variable(sch: s_tir.Schedule, loop: Any) -> Any:
+    return sch.get(loop).loop_var
+
+
+def spatial_loops(sch: s_tir.Schedule, name: str) -> list[Any]:
+    """Of a stage that has not been transformed."""
+    block = sch.get_sblock(name)
+    pairs = zip(sch.get_loops(block), sch.get(block).iter_vars, strict=True)
+    return [loop for loop, axis in pairs if axis.iter_type == tirx.IterVar.DataPar]

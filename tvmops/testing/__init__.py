@@ -1,14 +1,35 @@
 """NumPy references, which share no code with the computes, and a CPU runner for CUDA code."""
 
 from tvmops.testing._cuda.runner import CudaRunner, CudaRunnerError
+from tvmops.testing.carafe import carafe_nchw_python, carafe_nhwc_python
 from tvmops.testing.deformable_conv2d import (
     deformable_conv2d_nchw_python,
     deformable_conv2d_nhwc_python,
+)
+from tvmops.testing.depthwise_conv import (
+    depthwise_conv2d_nchw_python,
+    depthwise_conv2d_nhwc_python,
+    depthwise_conv3d_ncdhw_python,
+    depthwise_conv3d_ndhwc_python,
+)
+from tvmops.testing.leaky_relu import leaky_relu_python
+from tvmops.testing.sparse_batch_norm import (
+    sparse_batch_norm_python,
+    sparse_batch_norm_statistics_python,
 )
 
 __all__ = [
     "CudaRunner",
     "CudaRunnerError",
+    "carafe_nchw_python",
+    "carafe_nhwc_python",
     "deformable_conv2d_nchw_python",
     "deformable_conv2d_nhwc_python",
+    "depthwise_conv2d_nchw_python",
+    "depthwise_conv2d_nhwc_python",
+    "depthwise_conv3d_ncdhw_python",
+    "depthwise_conv3d_ndhwc_python",
+    "leaky_relu_python",
+    "sparse_batch_norm_python",
+    "sparse_batch_norm_statistics_python",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tvmops._workload import TensorSpec, Workload
-from tvmops.testing._arrays import Array, pair, rounded
+from tvmops.testing._arrays import Array, padding_of, pair, reach_of, rounded
 
 _CHUNK_ELEMENTS = 2**21
 
@@ -93,7 +93,9 @@ def deformable_conv2d_nhwc_python(
     kernel_h, kernel_w, group_inputs, outputs = kernel.shape
     batch, out_h, out_w, _ = offset.shape
     stride, step = pair(strides), pair(dilation)
-    top, left, _, _ = _padding(padding, (kernel_h, kernel_w), step)
+    top, left, _, _ = padding_of(
+        padding, data.shape[1:3], reach_of((kernel_h, kernel_w), step), stride
+    )
     taps = (deformable_groups, kernel_h, kernel_w)
     # Coordinates are rounded as a kernel rounds them, or the two could land either side of an edge.
     real = np.float64 if "float64" in (str(data.dtype), out_dtype) else np.float32
@@ -143,14 +145,6 @@ def _bilinear(image: Array, y: Array, x: Array, scale: Any, border: str) -> Arra
     return total
 
 
-def _padding(padding: Any, kernel: tuple[int, ...], dilation: tuple[int, ...]) -> tuple[int, ...]:
-    if isinstance(padding, str):
-        reach = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
-        same = (*(r // 2 for r in reach), *((r - 1) // 2 for r in reach))
-        return same if padding.lower() == "same" else (0, 0, 0, 0)
-    return tuple(int(pad) for pad in np.resize(padding, 4))
-
-
 def workload(
     layout: str,
     *,
@@ -160,7 +154,7 @@ def workload(
     batch: int = 1,
     kernel: Any = 3,
     stride: Any = 1,
-    padding: Any = "same",
+    padding: Any = "SAME",
     dilation: Any = 1,
     groups: int = 1,
     offset_groups: int = 1,
@@ -170,7 +164,7 @@ def workload(
     dtype: str = "float32",
 ) -> Workload:
     size, kernel, stride, dilation = map(pair, (size, kernel, stride, dilation))
-    pads = _padding(padding, kernel, dilation)
+    pads = padding_of(padding, size, reach_of(kernel, dilation), stride)
     out_size = [
         (size[i] + pads[i] + pads[i + 2] - (kernel[i] - 1) * dilation[i] - 1) // stride[i] + 1
         for i in (0, 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from tvm.target import Target
 
+from tvmops import _nvrtc
 from tvmops import _records as records
 from tvmops._worker import Worker, WorkerError
 from tvmops.tune import _trial as trial
@@ -31,13 +33,17 @@ def _measurer(options: argparse.Namespace, target: Target) -> Measurer:
         )
     host, port = options.rpc_tracker
     tracker = Tracker(host, port, options.rpc_key, kind, options.timeout)
+    chip = None
     if options.target == kind:
         with contextlib.closing(Worker(trial.warm_up)) as worker:
             try:
-                target = Target(worker.call(tracker.target, timeout=2 * options.timeout))
+                chip = worker.call(tracker.target, timeout=2 * options.timeout)
+                target = Target(chip)
             except WorkerError as error:
                 raise RuntimeError(f"could not reach a device at {host}:{port}: {error}") from None
-    return Measurer(target, options.timeout, open_bench=tracker.open, attempts=2)
+    return Measurer(
+        target, options.timeout, open_bench=functools.partial(tracker.open, chip), remote=True
+    )
 
 
 def _tune(
@@ -71,6 +77,8 @@ def _report(verdicts: Sequence[Verdict]) -> None:
 
 
 def _run(options: argparse.Namespace, tasks: list[Task], target: Target) -> bool:
+    if target.kind.name == "cuda":
+        _nvrtc.include_folders()  # or every candidate would fail alike
     if options.check:
         return check(tasks, target, options.trials or CHECKED, options.seed)
     if options.pack:

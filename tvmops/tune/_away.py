@@ -26,7 +26,7 @@ from tvmops._threads import start_pool
 from tvmops._timing import time_calls, wait_until_idle
 from tvmops._workload import TensorSpec, Workload
 from tvmops.bench import _contestant
-from tvmops.testing._arrays import Array, assert_close
+from tvmops.testing._arrays import Array, Sample
 
 _ROUNDS = 3
 _ROUND_SECONDS = 0.02
@@ -49,7 +49,7 @@ class Job:
     for_peers: Workload | None
     hints: dict[str, Any]
     inputs: Callable[..., list[Array]]
-    reference: Callable[..., Array]
+    expected: Callable[..., list[Array]]
     candidates: list[Candidate]
 
 
@@ -79,11 +79,15 @@ class _Machine:
         if packed_for != here:
             sys.exit(f"This check was packed for {packed_for}, but this machine has {here}.")
         if self.device == "cuda":
-            ctypes.CDLL(str(folder / "lib/libtvm_runtime_cuda.so"), ctypes.RTLD_GLOBAL)
+            try:
+                ctypes.CDLL(str(folder / "lib/libtvm_runtime_cuda.so"), ctypes.RTLD_GLOBAL)
+            except OSError as error:
+                sys.exit(f"This check needs a driver and a PyTorch for CUDA 13: {error}")
 
-    def checked(
-        self, candidate: Candidate, inputs: list[Any], expected: Array
-    ) -> Callable[[], Any]:
+    def tensors(self, arrays: list[Array]) -> list[Any]:
+        return [self.torch.from_numpy(array).to(self.device) for array in arrays]
+
+    def checked(self, candidate: Candidate, inputs: list[Any], sample: Sample) -> Callable[[], Any]:
         """A call that allocates its result, as the peers do."""
         module, arguments = tvm_ffi.load_module(str(self.folder / candidate.library)), list(inputs)
         if candidate.packing:
@@ -92,10 +96,10 @@ class _Machine:
                 spec.shape, dtype=getattr(self.torch, spec.dtype)
             )
             module["pack"](inputs[index], arguments[index])
-        main, out = module["main"], inputs[0].new_full(expected.shape, np.nan)
-        main(*arguments, out)
-        assert_close(out.cpu().numpy(), expected)
-        return lambda: (module, main(*arguments, self.torch.empty_like(out)))
+        main, outs = module["main"], self.tensors(sample.unwritten())
+        main(*arguments, *outs)
+        sample.check([out.cpu().numpy() for out in outs])
+        return lambda: (module, main(*arguments, *map(self.torch.empty_like, outs)))
 
     def costs(self, call: Callable[[], Any]) -> tuple[float, ...]:
         burst = 1 if self.device == "cpu" else _contestant.GPU_BURST
@@ -108,13 +112,13 @@ class _Machine:
 
 def _run_job(machine: _Machine, manifest: Manifest, job: Job, log: Path) -> dict[str, Any]:
     arrays = job.inputs(job.workload, np.random.default_rng(0), **job.hints)
-    expected = job.workload.call(job.reference, arrays)
-    inputs = [machine.torch.from_numpy(array).to(machine.device) for array in arrays]
+    sample = Sample(arrays, job.expected(job.workload, arrays))
+    inputs = machine.tensors(arrays)
     tried, errors = [], []
     for candidate in job.candidates:
         start, costs, outcome = time.monotonic(), (FAILED_COST,), Outcome.OK
         try:
-            call = machine.checked(candidate, inputs, expected)
+            call = machine.checked(candidate, inputs, sample)
             costs = machine.costs(call) if job.suite else costs  # type: ignore[assignment]
         except Exception as error:
             outcome = (
@@ -128,29 +132,35 @@ def _run_job(machine: _Machine, manifest: Manifest, job: Job, log: Path) -> dict
             )  # fmt: skip
             tried.append(record)
             records.append(log, record)
+        if outcome == Outcome.RUNTIME_ERROR and machine.device == "cuda":
+            sys.exit(f"A fault spoils all that follows on a GPU. {job.label}, {errors[-1]}")
     ms = {}
     if ranked := records.ranked(tried):
         ms["best"] = ranked[0].cost * 1e3
         if tried[0] in ranked:
             ms["default"] = tried[0].cost * 1e3
         wait_until_idle()
-        ms |= _peers(machine, job, arrays, expected)
+        ms |= _peers(machine, job, arrays, sample.expected[0])
     return {"op": job.workload.op, "label": job.label, "errors": errors, "ms": ms}
 
 
 def _peers(machine: _Machine, job: Job, arrays: list[Array], expected: Array) -> dict[str, float]:
     suite, ms = SUITES[job.suite], {}
-    assert job.for_peers is not None
+    if job.for_peers is None:
+        return {}
     if job.workload.op != job.for_peers.op:
         arrays = [np.ascontiguousarray(array) for array in suite.to_channels_first(arrays)]
         expected = np.moveaxis(expected, -1, 1)
     for peer in suite.contenders:
         installed = all(map(importlib.util.find_spec, peer.packages))
         if "torch" in peer.packages and installed and machine.device in peer.devices:
-            _contestant.prepare(
-                job.suite, peer.name, job.for_peers, arrays, expected, machine.device
-            )
-            ms[peer.name] = min(min(machine.costs(call)) for call in _contestant.calls) * 1e3
+            try:
+                _contestant.prepare(
+                    job.suite, peer.name, job.for_peers, arrays, expected, machine.device
+                )
+                ms[peer.name] = min(min(machine.costs(call)) for call in _contestant.calls) * 1e3
+            except Exception as error:  # a peer's trouble must not cost the remaining jobs
+                print(f"{peer.name} failed on {job.label}: {error}", file=sys.stderr)
     return ms
 
 

@@ -7,19 +7,17 @@ import random
 from collections.abc import Sequence
 
 import numpy as np
-import tvm
 from tvm.target import Target
 
 from tvmops import _nvrtc
-from tvmops._build import lower
+from tvmops._build import generate, lower
 from tvmops._gpu import gpu_of
 from tvmops._table import OPERATORS
 from tvmops.schedule._knobs import Config
 from tvmops.testing import CudaRunner
-from tvmops.testing._arrays import assert_close
 from tvmops.tune._tasks import Task
 
-_SMALL_SIDES = (3, 5, 7)
+_SMALL_SIDES = (7, 5, 3)
 
 
 def check(tasks: Sequence[Task], target: Target, candidates: int, seed: int) -> bool:
@@ -50,9 +48,7 @@ def check(tasks: Sequence[Task], target: Target, candidates: int, seed: int) -> 
 
 def _usage(task: Task, target: Target, config: Config) -> str:
     """Of the kernel that uses most."""
-    source = (
-        tvm.tirx.build(lower(task.workload, target, config), target).imports[0].inspect_source()
-    )
+    source = generate(lower(task.workload, target, config), target).imports[0].inspect_source()
     kernels = _nvrtc.compile_source(source, str(target.attrs["arch"])).resources
     used = max(kernels, key=lambda k: (k.spill_bytes, k.shared_bytes, k.registers))
     occupancy = gpu_of(target).occupancy(used.threads, used.registers, used.shared_bytes)
@@ -64,10 +60,11 @@ def _usage(task: Task, target: Target, config: Config) -> str:
 
 def _run_small(runner: CudaRunner, task: Task, target: Target, config: Config) -> None:
     """Fewer pixels but the same channels, on which the knobs depend."""
-    sides = _SMALL_SIDES[-np.size(task.sizes["size"]) :]
-    small = {"size": sides if len(sides) > 1 else sides[0], "batch": 1, "padding": "same"}
-    sizes = {name: small.get(name, value) for name, value in task.sizes.items()}
-    shrunk = Task(task.suite, task.op, task.label, sizes, task.hints)
+    sides = np.resize(_SMALL_SIDES, np.shape(task.sizes["size"])).tolist()
+    sizes = {name: value for name, value in task.sizes.items() if name not in ("batch", "padding")}
+    shrunk = Task(task.suite, task.op, task.label, sizes | {"size": sides}, task.hints)
     sample = shrunk.sample()
-    arrays = [*sample.inputs, np.full_like(sample.expected, np.nan)]
-    assert_close(runner.run(lower(shrunk.workload, target, config), arrays)[0][-1], sample.expected)
+    (arrays,) = runner.run(
+        lower(shrunk.workload, target, config), [*sample.inputs, *sample.unwritten()]
+    )
+    sample.check(arrays[len(sample.inputs) :])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +17,11 @@ from tvmops._threads import thread_count
 from tvmops._worker import Worker, WorkerError, WorkerTimeout
 from tvmops._workload import Workload
 from tvmops.schedule._knobs import Config
+from tvmops.testing._arrays import Sample
 from tvmops.tune import _trial as trial
 
 _MAX_BUILDERS = 8
+_OPEN_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,19 @@ class DeviceError(RuntimeError):
 
 
 class Measurer:
-    """`build` and `open_bench` run in the workers. A run fails after `attempts` tries: where a
-    device can go away by itself, one failure may not be the candidate's fault."""
+    """`build` and `open_bench` run in the workers.
+
+    A `remote` device is opened anew for each timing. It can also go away by itself, so a candidate
+    fails there only the second time.
+    """
 
     def __init__(
         self,
         target: Target,
         timeout: float,
         build: Callable[[Workload, str, Config], Any] = trial.build_candidate,
-        open_bench: Callable[[trial.Sample], None] = trial.open_cpu,
-        attempts: int = 1,
+        open_bench: Callable[[Sample], None] = trial.open_cpu,
+        remote: bool = False,
     ) -> None:
         self.target, self._timeout, self._build, self._open_bench = (
             target,
@@ -51,15 +56,16 @@ class Measurer:
             open_bench,
         )
         self._builders = [Worker(trial.warm_up) for _ in range(min(thread_count(), _MAX_BUILDERS))]
-        self._runner, self._attempts = Worker(), attempts
+        self._runner, self._remote = Worker(trial.warm_up), remote
+        self._sample: Sample | None = None
+        self._opened = False
 
     @property
     def batch(self) -> int:
         return max(4, len(self._builders))
 
-    def use(self, sample: trial.Sample) -> None:
-        self._runner.close()
-        self._runner = Worker(functools.partial(self._open_bench, sample))
+    def use(self, sample: Sample) -> None:
+        self._sample, self._opened = sample, False
 
     def build(self, workload: Workload, configs: Sequence[Config]) -> list[Binary | Failure]:
         """Side by side, and never while anything is being timed."""
@@ -82,22 +88,32 @@ class Measurer:
 
     def time(self, binaries: Sequence[Binary], rounds: int) -> list[list[float]] | Failure:
         """Checks each output first."""
-        for _ in range(self._attempts):
-            try:
-                self._runner.start()
-            except WorkerError as error:
-                raise DeviceError(f"could not reach a device: {error}") from None
-            try:
-                limit = self._timeout * len(binaries)
-                times = self._runner.call(trial.measure, binaries, rounds, timeout=limit)
-            except WorkerError as error:
-                failure = _failure(error, Outcome.RUNTIME_ERROR, Outcome.RUN_TIMEOUT)
-            else:
-                if not isinstance(times, str):
-                    return times
-                failure = Failure(Outcome.WRONG_ANSWER, times)
+        result = self._time(binaries, rounds)
+        if self._remote and isinstance(result, Failure):
+            # If it brought the last device down, the log should still say so.
+            with contextlib.suppress(DeviceError):
+                return self._time(binaries, rounds)
+        return result
+
+    def _time(self, binaries: Sequence[Binary], rounds: int) -> list[list[float]] | Failure:
+        try:
+            if not self._opened:
+                self._runner.call(
+                    self._open_bench, self._sample, timeout=self._timeout + _OPEN_SECONDS
+                )
+        except WorkerError as error:
+            raise DeviceError(f"could not reach a device: {error}") from None
+        try:
+            limit = self._timeout * len(binaries)
+            result = self._runner.call(trial.measure, binaries, rounds, self._remote, timeout=limit)
+        except WorkerError as error:
+            result = _failure(error, Outcome.RUNTIME_ERROR, Outcome.RUN_TIMEOUT)
+        if isinstance(result, str):
+            result = Failure(Outcome.WRONG_ANSWER, result)
+        if isinstance(result, Failure):
             self._runner.close()  # the candidate may have left it in any state
-        return failure
+        self._opened = not (self._remote or isinstance(result, Failure))
+        return result
 
     def close(self) -> None:
         for worker in (*self._builders, self._runner):

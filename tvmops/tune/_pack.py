@@ -30,9 +30,19 @@ from tvmops.tune._tasks import Task
 
 MAX_BYTES = 64 * 2**20
 _FOLDER = "tvmops-check"
-_RUN = (
-    '"""Run this with a Python that has PyTorch."""\nfrom tvmops.tune._away import main\n\nmain()\n'
-)
+_RUN = '''"""Run this with a Python that has PyTorch."""
+
+import sys
+
+version = "%d.%d" % sys.version_info[:2]
+# From 3.12 on, TVM's runtime uses the stable ABI.
+if version != "{0}" and min(sys.version_info[1], int("{0}"[2:])) < 12:
+    sys.exit(f"This check was packed for Python {0}: pack it again with --python {{version}}.")
+
+from tvmops.tune._away import main
+
+main()
+'''
 
 
 def pack(
@@ -47,6 +57,7 @@ def pack(
     """`python` is the other machine's version, if it is not ours."""
     if shutil.which("cc") is None:
         raise RuntimeError("--pack needs a C compiler, cc, to link the candidates")
+    version = python or "{}.{}".format(*sys.version_info)
     tests = [
         Task("", op, label, sizes)
         for op in dict.fromkeys(task.op for task in tasks)
@@ -63,7 +74,7 @@ def pack(
             ]
         manifest = Manifest(str(target), cpu_name(), tvm.__version__, jobs)
         (folder / "manifest.pickle").write_bytes(pickle.dumps(manifest, protocol=4))
-        (folder / "run.py").write_text(_RUN)
+        (folder / "run.py").write_text(_RUN.format(version))
 
         draft = Path(scratch, "archive")
         with tarfile.open(draft, "w:gz", compresslevel=6) as tar:
@@ -72,7 +83,9 @@ def pack(
             raise RuntimeError(f"expected at most {MAX_BYTES} bytes, got {size}: lower --trials")
         archive.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(draft, archive)
-    print(f"Wrote {archive} ({size / 2**20:.1f} MiB). Unpack it, and run: python {_FOLDER}/run.py")
+    print(
+        f"Wrote {archive} ({size / 2**20:.1f} MiB). Unpack it; run python{version} {_FOLDER}/run.py"
+    )
 
 
 def _add_runtime(folder: Path, kind: str, python: str | None) -> None:
@@ -111,11 +124,11 @@ def _job(task: Task, builder: Measurer, count: int, seed: int, folder: Path) -> 
         packing = (binary.packing.index, binary.packing.spec) if binary.packing else None
         candidates.append(Candidate(config, space.index(config), _link(binary, folder), packing))
     for_peers = None
-    if task.suite:
+    if task.suite and task.op not in SUITES[task.suite].also_tuned:
         for_peers = OPERATORS[SUITES[task.suite].channels_first].workload(**task.sizes)
     return Job(
         task.suite, task.label, task.workload, for_peers, dict(task.hints), operator.inputs,
-        operator.reference, candidates,
+        operator.expected, candidates,
     )  # fmt: skip
 
 

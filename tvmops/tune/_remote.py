@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import math
 import tarfile
 import time
 from dataclasses import dataclass
@@ -14,7 +15,11 @@ from tvm import rpc
 from tvmops import _gpu as gpu
 from tvmops._build import Binary
 from tvmops._target import llvm_target_of
+from tvmops.testing._arrays import Sample
 from tvmops.tune import _trial as trial
+
+# A play-off times several in one session.
+_CANDIDATES_A_SESSION = 4
 
 
 @dataclass(frozen=True)
@@ -26,49 +31,58 @@ class Tracker:
     patience: float
     """How long to wait for a device."""
 
-    def session(self) -> rpc.RPCSession:
-        """The tracker would keep us waiting for ever, so ask only once a device is free."""
+    def session(self, seconds: float) -> rpc.RPCSession:
+        """The server ends it after `seconds`, which frees it from a candidate that hangs."""
         deadline = time.monotonic() + self.patience
         while True:
             tracker = rpc.connect_tracker(self.host, self.port)
+            # A request would wait for ever, so make it only once a device is free.
             if tracker.summary()["queue_info"].get(self.key, {}).get("free"):
-                return tracker.request(self.key)
+                return tracker.request(self.key, session_timeout=math.ceil(seconds))
             tracker.close()
             if time.monotonic() > deadline:
                 raise RuntimeError(
                     f"no device with the key {self.key!r} came free in {self.patience:g} s"
                 )
-            time.sleep(0.5)
+            time.sleep(0.1)
 
     def target(self) -> str:
-        """Asks a device what it is."""
-        session = self.session()
-        if self.kind == "cuda":
-            if not session.cuda().exist:
-                raise RuntimeError(f"the device with the key {self.key!r} has no GPU")
-            return str(gpu.device_target(session.cuda()))
-        try:
-            triple, cpu, cores = (
-                session.get_function(name)()
-                for name in (
-                    "target.llvm_get_system_triple",
-                    "target.llvm_get_system_cpu",
-                    "runtime.NumThreads",
-                )
+        return self._describe(self.session(self.patience))
+
+    def open(self, chip: str | None, sample: Sample) -> None:
+        """Devices under one key may differ, so each must be the same `chip` as the first."""
+        session = self.session(self.patience * _CANDIDATES_A_SESSION)
+        if chip is not None and (found := self._describe(session)) != chip:
+            raise RuntimeError(
+                f"expected every device with the key {self.key!r} to be {chip}, got {found}"
             )
+        trial.use(_RemoteBench(session, self.kind, sample))
+
+    def _describe(self, session: rpc.RPCSession) -> str:
+        names = (
+            "target.llvm_get_system_triple",
+            "target.llvm_get_system_cpu",
+            "runtime.NumThreads",
+        )
+        try:
+            triple, cpu, cores = (session.get_function(name)() for name in names)
         except AttributeError:
             raise RuntimeError(
-                "the device has only TVM's runtime and cannot name its CPU: describe it with "
-                """--target '{"kind": "llvm", "mtriple": ..., "mcpu": ..., "num-cores": ...}'"""
+                "the device has only TVM's runtime and cannot name its chip: give --target as JSON"
             ) from None
-        return str(llvm_target_of(str(triple), str(cpu), cores))
-
-    def open(self, sample: trial.Sample) -> None:
-        trial.use(_RemoteBench(self.session(), self.kind, sample))
+        if self.kind == "llvm":
+            return str(llvm_target_of(str(triple), str(cpu), cores))
+        if not session.cuda().exist:
+            raise RuntimeError(
+                f"the device with the key {self.key!r} sees no GPU: start its server with "
+                "--no-fork, and with libcudart.so.13 on LD_LIBRARY_PATH"
+            )
+        host = {"kind": "llvm", "mtriple": str(triple)}
+        return str(gpu.device_target(session.cuda()).with_host(host))
 
 
 class _RemoteBench(trial.DeviceBench):
-    def __init__(self, session: rpc.RPCSession, kind: str, sample: trial.Sample) -> None:
+    def __init__(self, session: rpc.RPCSession, kind: str, sample: Sample) -> None:
         super().__init__(session.cuda() if kind == "cuda" else session.cpu(), sample)
         self._session, self._numbers = session, itertools.count()
 

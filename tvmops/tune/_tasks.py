@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from tvmops._cli import matching
 from tvmops._suites import SUITES
 from tvmops._table import OPERATORS
 from tvmops._workload import Workload
-from tvmops.tune._trial import Sample
+from tvmops.testing._arrays import Sample
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Task:
     def sample(self) -> Sample:
         operator = OPERATORS[self.op]
         inputs = operator.inputs(self.workload, np.random.default_rng(0), **self.hints)
-        return Sample(inputs, self.workload.call(operator.reference, inputs))
+        return Sample(inputs, operator.expected(self.workload, inputs))
 
 
 def choose(
@@ -79,6 +80,9 @@ def _value(name: str, text: str, parameter: inspect.Parameter) -> Any:
     if isinstance(parameter.default, bool):
         return check.one_of(name, text.lower(), ("true", "false", "1", "0")) in ("true", "1")
     parts = text.split("x")
+    if "float" in str(parameter.annotation):
+        with contextlib.suppress(ValueError):
+            return float(text)
     if all(part.isdecimal() for part in parts):
         values = [
             check.integer(name, int(part), int(parameter.name != "padding")) for part in parts

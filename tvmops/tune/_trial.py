@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm.target import Target
 
@@ -17,15 +15,9 @@ from tvmops._threads import start_pool
 from tvmops._timing import time_calls, wait_until_idle
 from tvmops._workload import Workload
 from tvmops.schedule._knobs import Config
-from tvmops.testing._arrays import Array, assert_close
+from tvmops.testing._arrays import Sample
 
 _ROUND_SECONDS = 0.05
-
-
-@dataclass(frozen=True)
-class Sample:
-    inputs: list[Array]
-    expected: Array
 
 
 def build_candidate(workload: Workload, target: str, config: Config) -> Binary:
@@ -36,9 +28,9 @@ class Bench:
     """A device with a sample's inputs on it."""
 
     def __init__(self, device: Any, sample: Sample) -> None:
-        self.device, self._expected = device, sample.expected
+        self.device, self._sample = device, sample
         self._inputs = [tvm.runtime.tensor(array, device) for array in sample.inputs]
-        self._out = tvm.runtime.empty(sample.expected.shape, str(sample.expected.dtype), device)
+        self._outs = [tvm.runtime.empty(a.shape, str(a.dtype), device) for a in sample.expected]
 
     def load(self, binary: Binary) -> Any:
         return binary.load()
@@ -53,15 +45,16 @@ class Bench:
         """Each one's seconds in alternating rounds, or what was wrong with an output."""
         ready = []
         for binary in binaries:
-            module, arguments = self.load(binary), [*self._inputs, self._out]
+            module, arguments = self.load(binary), [*self._inputs, *self._outs]
             if packing := binary.packing:
                 packed = tvm.runtime.empty(packing.spec.shape, packing.spec.dtype, self.device)
                 module["pack"](arguments[packing.index], packed)
                 arguments[packing.index] = packed
-            self._out.copyfrom(np.full_like(self._expected, np.nan))
+            for out, blank in zip(self._outs, self._sample.unwritten(), strict=True):
+                out.copyfrom(blank)
             module["main"](*arguments)
             try:
-                assert_close(self._out.numpy(), self._expected)
+                self._sample.check([out.numpy() for out in self._outs])
             except AssertionError as error:
                 return " ".join(str(error).split())[:300]
             ready.append((module, arguments))
@@ -96,8 +89,8 @@ def open_gpu(sample: Sample) -> None:
     use(DeviceBench(tvm.cuda(), sample))
 
 
-def measure(binaries: Sequence[Binary], rounds: int) -> list[list[float]] | str:
-    return _bench[0].measure(binaries, rounds)
+def measure(binaries: Sequence[Binary], rounds: int, release: bool) -> list[list[float]] | str:
+    return (_bench.pop() if release else _bench[0]).measure(binaries, rounds)
 
 
 def warm_up() -> None:

@@ -28,6 +28,7 @@ _ROUNDS = 3
 _FINALISTS = 3
 _FINAL_ROUNDS = 7
 _PLAY_OFFS = 3
+_BUILD_FAILURES = (Outcome.COMPILE_ERROR, Outcome.BUILD_TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,13 @@ class Tuner:
         for record in ours.get(problem, []):
             with contextlib.suppress(ValueError):
                 self._latest[self._space.index(self._space.checked(record.config))] = record
+        # A build may have failed for want of something that has been installed since.
+        self._latest = {
+            index: record
+            for index, record in self._latest.items()
+            if record.outcome == Outcome.OK
+            or not (record.outcome in _BUILD_FAILURES or record.config == self._default)
+        }
 
     def run(self, trials: int | None, deadline: float | None, seed: int) -> Verdict:
         """Goes on until the log holds `trials` settings, or `deadline` passes."""

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 from tvmops._target import cpu_of, host_target
 from tvmops.schedule._template import Backend
+from tvmops.schedule._tiling import spatial_loops
+
+# Up to here, a stage is over before other threads could be woken.
+_SERIAL_ELEMENTS = 2048
 
 
 def vectorize(sch: s_tir.Schedule, loop: Any, lanes: int, unroll: int = 4) -> None:
@@ -32,8 +37,12 @@ def parallel(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
 
 def schedule_plain(sch: s_tir.Schedule, name: str) -> None:
     """Threads over all but the last axis, which LLVM vectorises where it can."""
-    loops = list(sch.get_loops(name))
-    if loops:
+    loops = spatial_loops(sch, name)
+    extents = [sch.get(loop).extent for loop in loops]
+    if (
+        not all(isinstance(e, tirx.IntImm) for e in extents)
+        or math.prod(map(int, extents)) > _SERIAL_ELEMENTS
+    ):
         parallel(sch, loops[:-1] or loops)
 
 

@@ -54,7 +54,7 @@ def run(
     for arrays in calls:
         both = []
         for descending in (False, True):
-            tensors = [tvm.runtime.tensor(np.ascontiguousarray(a), tvm.cuda()) for a in arrays]
+            tensors = [tvm.runtime.tensor(np.array(a, order="C"), tvm.cuda()) for a in arrays]
             with _switches(DESCENDING=descending, FLUSH=flush_denormals):
                 main(*tensors)
             both.append([tensor.numpy() for tensor in tensors])

@@ -1,0 +1,221 @@
+"""CARAFE upsampling: each output pixel has its own small kernel over the source.
+
+    out[n, c, y, x] = sum over i, j of
+        masks[n, g, i, j, y, x] * features[n, c, y // s + i - k // 2, x // s + j - k // 2],
+
+where g is c's group, and the features are zero off the map.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te, tirx
+
+from tvmops import _checks as check
+from tvmops._checks import Extent, Shaped
+from tvmops.compute._problem import (
+    OneOutput,
+    accumulator_type,
+    arrange,
+    by_axis,
+    call_attrs,
+    define,
+    open_axes,
+)
+
+
+@dataclass(frozen=True)
+class Carafe(OneOutput):
+    """A source pixel has `scale` squared *phases*: the output pixels it becomes, row by row."""
+
+    layout: str
+    batch: Extent
+    channels: int
+    size: tuple[Extent, Extent]
+    kernel: int
+    groups: int
+    scale: int
+    from_logits: bool
+    out_dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"carafe_{self.layout.lower()}"
+
+    @property
+    def out_shape(self) -> tuple[Extent, ...]:
+        return self._image(self.channels, self.scale)
+
+    @property
+    def operand_shapes(self) -> dict[str, tuple[Extent, ...]]:
+        slots = self.groups * self.taps
+        masks = (
+            self._image(slots * self.phases, 1)
+            if self.from_logits
+            else self._image(slots, self.scale)
+        )
+        return {"features": self._image(self.channels, 1), "masks": masks}
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.out_shape) * self.taps
+
+    @property
+    def taps(self) -> int:
+        return self.kernel**2
+
+    @property
+    def phases(self) -> int:
+        return self.scale**2
+
+    @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def accumulator(self) -> str:
+        return accumulator_type(self.out_dtype)
+
+    def out_index(self, n: Any, c: Any, y: Any, x: Any, phase: Any) -> tuple[Any, ...]:
+        row, column = y * self.scale + phase // self.scale, x * self.scale + phase % self.scale
+        return arrange(self.layout, N=n, C=c, H=row, W=column)
+
+    def mask(self, masks: te.Tensor, n: Any, y: Any, x: Any, g: Any, phase: Any, tap: Any) -> Any:
+        """What was given for one phase of the source pixel (y, x). This is the pixel shuffle."""
+        slot = g * self.taps + tap
+        if self.from_logits:
+            index = arrange(self.layout, N=n, C=slot * self.phases + phase, H=y, W=x)
+        else:
+            index = self.out_index(n, slot, y, x, phase)
+        return masks(*index).astype(self.accumulator)
+
+    def feature(self, features: te.Tensor, n: Any, c: Any, y: Any, x: Any) -> Any:
+        on_map = tirx.all(y >= 0, y < self.size[0], x >= 0, x < self.size[1])
+        value = features(*arrange(self.layout, N=n, C=c, H=y, W=x)).astype(self.accumulator)
+        return tirx.if_then_else(on_map, value, tirx.const(0, self.accumulator))
+
+    def softmax(self, shape: Sequence[Extent], logit: Callable[..., Any]) -> te.Tensor:
+        """The stages "peaks", "powers", "totals" and "weights". The taps are `shape`'s last axis
+        but one, so that the last can be a vector."""
+
+        def over_taps(reduce: Any, value: Callable[..., Any], name: str) -> Callable[..., Any]:
+            def entry(*index: Any) -> Any:
+                tap = te.reduce_axis((0, self.taps), "tap")
+                return reduce(value(*index[:-1], tap, index[-1]), axis=tap)
+
+            stage = te.compute((*shape[:-2], shape[-1]), entry, name=name)
+            return lambda *index: stage(*index[:-2], index[-1])
+
+        peaks = over_taps(te.max, logit, "peaks")
+        powers = te.compute(shape, lambda *i: te.exp(logit(*i) - peaks(*i)), name="powers")
+        totals = over_taps(te.sum, powers, "totals")
+        return te.compute(shape, lambda *i: powers(*i) / totals(*i), name="weights")
+
+    def _image(self, channels: int, scale: int) -> tuple[Extent, ...]:
+        height, width = (side * scale for side in self.size)
+        return arrange(self.layout, N=self.batch, C=channels, H=height, W=width)
+
+
+def describe(
+    layout: str,
+    features: Shaped,
+    masks: Shaped,
+    kernel_size: int,
+    group_size: int,
+    scale_factor: int,
+    *,
+    from_logits: bool = False,
+) -> Carafe:
+    shape = check.tensor_shape("features", features, layout)
+    masks_shape = check.tensor_shape("masks", masks, layout)
+    x = by_axis(layout, shape)
+    check.fixed("features", shape, channels=x["C"])
+    kernel, groups = (
+        check.integer("kernel_size", kernel_size),
+        check.integer("group_size", group_size),
+    )
+    if kernel % 2 == 0:
+        raise ValueError(f"kernel_size: expected an odd number, got {kernel}")
+    check.divides("group_size", groups, x["C"], "channels of features")
+    problem = Carafe(
+        layout, x["N"], x["C"], (x["H"], x["W"]), kernel, groups,
+        check.integer("scale_factor", scale_factor), check.flag("from_logits", from_logits),
+        check.same_type(features=features, masks=masks),
+    )  # fmt: skip
+    where = (
+        "scale_factor**2 times over, at each source pixel"
+        if from_logits
+        else "at each output pixel"
+    )
+    reason = f"{layout}: group_size * kernel_size**2 values {where}"
+    check.shape_is("masks", masks_shape, problem.operand_shapes["masks"], reason)
+    check.within_limit("the output", problem.out_shape)
+    return problem
+
+
+def carafe_nchw(
+    features: te.Tensor,
+    masks: te.Tensor,
+    kernel_size: int,
+    group_size: int,
+    scale_factor: int,
+    *,
+    from_logits: bool = False,
+) -> te.Tensor:
+    """CARAFE in NCHW. `group_size` is the number of groups, as in mmcv.
+
+    With `from_logits`, `masks` is the content encoder's raw output at the source's size, and the
+    pixel shuffle and the softmax over the taps happen inside.
+    """
+    return _reassemble("NCHW", **locals())
+
+
+def carafe_nhwc(
+    features: te.Tensor,
+    masks: te.Tensor,
+    kernel_size: int,
+    group_size: int,
+    scale_factor: int,
+    *,
+    from_logits: bool = False,
+) -> te.Tensor:
+    """`carafe_nchw` with `features`, `masks` and the result in NHWC."""
+    return _reassemble("NHWC", **locals())
+
+
+def _reassemble(layout: str, **arguments: Any) -> te.Tensor:
+    problem = describe(layout, **arguments)
+    features, masks, k, s = arguments["features"], arguments["masks"], problem.kernel, problem.scale
+
+    def given(n: Any, y: Any, x: Any, g: Any, tap: Any, phase: Any) -> Any:
+        return problem.mask(masks, n, y, x, g, phase, tap)
+
+    shape = (problem.batch, *problem.size, problem.groups, problem.taps, problem.phases)
+    weights = problem.softmax(shape, given) if problem.from_logits else given
+
+    def total(*index: Any) -> Any:
+        at, tap = by_axis(layout, index), te.reduce_axis((0, problem.taps), "tap")
+        n, c, y, x = at["N"], at["C"], at["H"] // s, at["W"] // s
+        weight = weights(n, y, x, c // problem.group_channels, tap, at["H"] % s * s + at["W"] % s)
+        value = problem.feature(features, n, c, y + tap // k - k // 2, x + tap % k - k // 2)
+        return te.sum(weight * value, axis=tap)
+
+    sums = te.compute(problem.out_shape, total, name="sums")
+    attrs = call_attrs(problem.name, arguments, ("features", "masks"))
+    return te.compute(
+        sums.shape, lambda *i: sums(*i).astype(problem.out_dtype), problem.name, attrs=attrs
+    )
+
+
+def _define(compute: Any, layout: str) -> None:
+    axes = {"features": open_axes(layout), "masks": open_axes(layout, "mask_")}
+    define(compute, functools.partial(describe, layout), axes)
+
+
+_define(carafe_nchw, "NCHW")
+_define(carafe_nhwc, "NHWC")

@@ -1,0 +1,291 @@
+"""Batch norm over the (rows, channels) values of a channels-last sparse tensor.
+
+    out[r, c] = (values[r, c] - mean[c]) / sqrt(variance[c] + eps) * weight[c] + bias[c]
+
+In training the mean and variance are the rows' own, else the running ones. They are worked out in
+float64, from deviations about the first row, so they hold even where the mean dwarfs the spread.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tvm import te, tirx
+
+from tvmops import _checks as check
+from tvmops._checks import Extent, Shaped
+from tvmops._workload import TensorSpec
+from tvmops.compute._problem import accumulator_type, call_attrs, define
+
+WIDE = "float64"
+OPERANDS = ("values", "weight", "bias", "running_mean", "running_var", "statistics")
+
+
+class Moments(NamedTuple):
+    """One channel's statistics, in the order in which they are stored."""
+
+    rows: Any
+    mean: Any
+    squares: Any
+    """The sum of the squared deviations from the mean."""
+
+
+def from_deviations(rows: Any, origin: Any, total: Any, squares: Any) -> Moments:
+    """From the sum, and the sum of squares, of the deviations about any `origin`."""
+    rows = tirx.Cast(WIDE, rows)
+    shift = total / te.max(rows, 1)
+    spread = squares - total * shift
+    return Moments(rows, origin + shift, tirx.Select(spread < 0, tirx.const(0, WIDE), spread))
+
+
+def merged(
+    parts: int, channels: Sequence[Extent], part: Callable[..., Moments]
+) -> Callable[..., Moments]:
+    """Weighs `part(p, *channel)` together, in the stages "rows", "weighted" and "squares"."""
+
+    def summed(name: str, term: Callable[..., Any]) -> te.Tensor:
+        def entry(*channel: Any) -> Any:
+            p = te.reduce_axis((0, parts), "part")
+            return te.sum(term(part(p, *channel), channel), axis=p)
+
+        return te.compute(channels, entry, name=name)
+
+    rows = summed("rows", lambda m, _: m.rows)
+    weighted = summed("weighted", lambda m, _: m.rows * m.mean)
+
+    def mean(*channel: Any) -> Any:
+        return weighted(*channel) / te.max(rows(*channel), 1)
+
+    squares = summed(
+        "squares", lambda m, c: m.squares + m.rows * (m.mean - mean(*c)) * (m.mean - mean(*c))
+    )
+    return lambda *channel: Moments(rows(*channel), mean(*channel), squares(*channel))
+
+
+@dataclass(frozen=True)
+class Statistics:
+    rows: Extent
+    channels: int
+    dtype: str
+    name = "sparse_batch_norm_statistics"
+    out_dtype = WIDE
+    side_outputs = ()
+    runs_when_empty = True
+
+    @property
+    def out_shape(self) -> tuple[Extent, ...]:
+        return len(Moments._fields), self.channels
+
+    @property
+    def operand_shapes(self) -> dict[str, tuple[Extent, ...]]:
+        return {"values": (self.rows, self.channels)}
+
+    @property
+    def flops(self) -> int:
+        return 4 * self.rows * self.channels
+
+
+@dataclass(frozen=True)
+class BatchNorm:
+    rows: Extent
+    channels: int
+    dtype: str
+    training: bool
+    parts: int
+    """How many sets of statistics were given; none if it takes its own."""
+    running_dtype: str | None = field(compare=False)
+    momentum: float = field(compare=False)
+    eps: float = field(compare=False)
+    unbiased: bool = field(compare=False)
+    name = "sparse_batch_norm"
+    runs_when_empty = True
+
+    @property
+    def out_shape(self) -> tuple[Extent, ...]:
+        return self.rows, self.channels
+
+    @property
+    def out_dtype(self) -> str:
+        return self.dtype
+
+    @property
+    def side_outputs(self) -> tuple[TensorSpec, ...]:
+        if not (self.training and self.running_dtype):
+            return ()
+        return (TensorSpec((self.channels,), self.running_dtype),) * 2
+
+    @property
+    def operand_shapes(self) -> dict[str, tuple[Extent, ...]]:
+        shapes: dict[str, tuple[Extent, ...]] = dict.fromkeys(OPERANDS, (self.channels,))
+        return shapes | {"values": self.out_shape, "statistics": (self.parts, 3, self.channels)}
+
+    @property
+    def flops(self) -> int:
+        return (7 if self.training and not self.parts else 3) * math.prod(self.out_shape)
+
+    def coefficients(self, given: dict[str, Any], moments: Moments | None) -> list[Any]:
+        """One channel's centre, scale and shift, from its `given` parameters.
+
+        The centre is the mean as the narrower type holds it, and the shift makes up the difference.
+        """
+        wide = {key: value.astype(WIDE) for key, value in given.items()}
+        if moments is None:
+            mean, variance = wide["running_mean"], wide["running_var"]
+        else:
+            mean, variance = moments.mean, moments.squares / te.max(moments.rows, 1)
+        real = accumulator_type(self.dtype)
+        scale = wide.get("weight", 1) / te.sqrt(variance + tirx.const(self.eps, WIDE))
+        centre = mean.astype(real)
+        shift = wide.get("bias", 0) - (mean - tirx.Cast(WIDE, centre)) * scale
+        return [centre, scale.astype(real), shift.astype(real)]
+
+    def normalized(self, value: Any, centre: Any, scale: Any, shift: Any) -> Any:
+        return (value.astype(accumulator_type(self.dtype)) - centre) * scale + shift
+
+    def updated(self, output: int, running: Any, moments: Moments) -> Any:
+        """The new running mean (`output` 1) or variance (2), if there are rows enough for one."""
+        divisor = te.max(moments.rows - 1 if self.unbiased else moments.rows, 1)
+        new = moments.mean if output == 1 else moments.squares / divisor
+        old, momentum = running.astype(WIDE), tirx.const(self.momentum, WIDE)
+        blend = (1 - momentum) * old + momentum * new
+        return tirx.Select(moments.rows >= output, blend, old).astype(self.running_dtype)
+
+
+def describe_statistics(values: Shaped, *, data_format: str = "NDHWC") -> Statistics:
+    if not isinstance(data_format, str) or data_format not in ("NC", "NLC", "NHWC", "NDHWC"):
+        raise ValueError(
+            f"data_format: expected a channels-last format (NC, NLC, NHWC or NDHWC), "
+            f"got {data_format!r}"
+        )
+    rows, channels = shape = check.tensor_shape("values", values, "RC")
+    check.fixed("values", shape, channels=channels)
+    return Statistics(rows, channels, str(values.dtype))
+
+
+def describe(
+    values: Shaped,
+    weight: Shaped | None = None,
+    bias: Shaped | None = None,
+    running_mean: Shaped | None = None,
+    running_var: Shaped | None = None,
+    *,
+    training: bool,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    unbiased_running_var: bool = True,
+    statistics: Shaped | None = None,
+    data_format: str = "NDHWC",
+) -> BatchNorm:
+    own = describe_statistics(values, data_format=data_format)
+    training = check.flag("training", training)
+    running = {"running_mean": running_mean, "running_var": running_var}
+    for name, tensor in {"weight": weight, "bias": bias, **running}.items():
+        if tensor is not None:
+            shape = check.tensor_shape(name, tensor, "C")
+            check.shape_is(name, shape, (own.channels,), "one value a channel")
+            if str(tensor.dtype) not in (own.dtype, accumulator_type(own.dtype)):
+                check.same_type(**{"values": values, name: tensor})
+    absent = [name for name, tensor in running.items() if tensor is None]
+    if len(absent) == 1 or (absent and not training):
+        raise ValueError(
+            f"{absent[0]}: expected a tensor, or in training neither of the two, got None"
+        )
+    parts = 0
+    if statistics is not None:
+        parts, *_ = shape = check.tensor_shape("statistics", statistics, "PSC")
+        check.fixed("statistics", shape, parts=parts)
+        check.shape_is("statistics", shape, (parts, 3, own.channels), "each part's statistics")
+        if str(statistics.dtype) != WIDE:
+            raise TypeError(f"statistics: expected {WIDE}, got {statistics.dtype}")
+        if not training:
+            raise ValueError("statistics: expected none outside training, got some")
+    return BatchNorm(
+        own.rows, own.channels, own.dtype, training, parts,
+        None if absent else check.same_type(**running),
+        check.number("momentum", momentum, 0, 1), check.number("eps", eps, 0),
+        check.flag("unbiased_running_var", unbiased_running_var),
+    )  # fmt: skip
+
+
+def sparse_batch_norm_statistics(values: te.Tensor, *, data_format: str = "NDHWC") -> te.Tensor:
+    """(3, channels) in float64: the count, the mean, and the sum of squared deviations."""
+    problem, moments = describe_statistics(values, data_format=data_format), _moments(values)
+
+    def entry(i: Any, c: Any) -> Any:
+        rows, mean, squares = moments(c)
+        return tirx.Select(i == 0, rows, tirx.Select(i == 1, mean, squares))
+
+    attrs = call_attrs(problem.name, {"values": values}, ["values"])
+    return te.compute(problem.out_shape, entry, problem.name, attrs=attrs)
+
+
+def sparse_batch_norm(
+    values: te.Tensor,
+    weight: te.Tensor | None,
+    bias: te.Tensor | None,
+    running_mean: te.Tensor | None,
+    running_var: te.Tensor | None,
+    *,
+    training: bool,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    unbiased_running_var: bool = True,
+    statistics: te.Tensor | None = None,
+    data_format: str = "NDHWC",
+) -> Any:
+    """The normalised values; in training with running statistics, also their new mean and variance.
+
+    `statistics` stacks `sparse_batch_norm_statistics` from each process, and stands in for the
+    values' own.
+    """
+    arguments = dict(locals())
+    problem = describe(**arguments)
+    moments = _moments(values) if training else None
+    if statistics is not None:
+        moments = merged(
+            problem.parts,
+            (problem.channels,),
+            lambda p, c: Moments(*(statistics(p, i, c) for i in range(3))),
+        )
+
+    def normalized(row: Any, c: Any) -> Any:
+        given = {key: arguments[key](c) for key in OPERANDS[1:5] if arguments[key] is not None}
+        coefficients = problem.coefficients(given, None if moments is None else moments(c))
+        return problem.normalized(values(row, c), *coefficients).astype(problem.dtype)
+
+    def result(output: int, shape: Any, value: Any) -> te.Tensor:
+        name = f"new_{OPERANDS[2 + output]}" if output else problem.name
+        return te.compute(
+            shape, value, name, attrs=call_attrs(problem.name, arguments, OPERANDS, output)
+        )
+
+    def running(output: int, old: Any) -> te.Tensor:
+        assert moments is not None
+        return result(output, old.shape, lambda c: problem.updated(output, old(c), moments(c)))
+
+    out = result(0, values.shape, normalized)
+    return (out, running(1, running_mean), running(2, running_var)) if problem.side_outputs else out
+
+
+def _moments(values: te.Tensor) -> Callable[..., Moments]:
+    rows, channels = values.shape
+
+    def origin(c: Any) -> Any:
+        return tirx.if_then_else(rows > 0, values(0, c).astype(WIDE), tirx.const(0, WIDE))
+
+    def power_sum(squared: Any, c: Any) -> Any:
+        row = te.reduce_axis((0, te.max(rows, 1)), "row")
+        deviation = values(row, c).astype(WIDE) - origin(c)
+        term = tirx.Select(squared == 1, deviation * deviation, deviation)
+        return te.sum(tirx.if_then_else(row < rows, term, tirx.const(0, WIDE)), axis=row)
+
+    sums = te.compute((2, channels), power_sum, name="sums")
+    return lambda c: from_deviations(rows, origin(c), sums(0, c), sums(1, c))
+
+
+_ROWS = {"values": ("rows",)}
+define(sparse_batch_norm, describe, _ROWS)
+define(sparse_batch_norm_statistics, describe_statistics, _ROWS)

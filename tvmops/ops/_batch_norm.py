@@ -1,0 +1,78 @@
+"""Sparse batch norm on arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvmops._workload import Workload
+from tvmops.compute.sparse_batch_norm import OPERANDS, describe, describe_statistics
+from tvmops.ops._call import Specs, given, run, slope_of
+
+
+def sparse_batch_norm(
+    values: Any,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    *,
+    training: bool,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    unbiased_running_var: bool = True,
+    statistics: Any = None,
+    data_format: str = "NDHWC",
+    negative_slope: float | None = None,
+) -> Any:
+    """Batch norm over the (rows, channels) `values` of a channels-last sparse tensor.
+
+    Returns the new values and, in training, updates the running statistics in place. `weight` and
+    `bias` may be None, and in training so may both running statistics. `statistics` stacks
+    `sparse_batch_norm_statistics` from each process, to be merged and used instead of the values'
+    own. A `negative_slope` fuses a leaky ReLU behind it.
+    """
+    optional = given(
+        weight=weight,
+        bias=bias,
+        running_mean=running_mean,
+        running_var=running_var,
+        statistics=statistics,
+    )
+    options = (training, momentum, eps, unbiased_running_var, data_format, negative_slope)
+    updating = training and running_mean is not None
+    into = (None, "running_mean", "running_var") if updating else ()
+    return run(_translate, {"values": values, **optional}, *options, into=into)
+
+
+def sparse_batch_norm_statistics(values: Any, *, data_format: str = "NDHWC") -> Any:
+    """(3, channels) in float64: the count, the mean, and the sum of squared deviations."""
+    return run(_translate_statistics, {"values": values}, data_format)
+
+
+def _translate(
+    specs: Specs,
+    training: bool,
+    momentum: float,
+    eps: float,
+    unbiased: bool,
+    data_format: str,
+    slope: Any,
+) -> Workload:
+    problem = describe(
+        **specs, training=training, momentum=momentum, eps=eps, unbiased_running_var=unbiased,
+        data_format=data_format,
+    )  # fmt: skip
+    kwargs = {
+        "training": problem.training,
+        "momentum": problem.momentum,
+        "eps": problem.eps,
+        "unbiased_running_var": problem.unbiased,
+        **given(statistics=specs.get("statistics")),
+    }
+    return Workload(problem.name, tuple(map(specs.get, OPERANDS[:5])), kwargs, slope_of(slope))
+
+
+def _translate_statistics(specs: Specs, data_format: str) -> Workload:
+    return Workload(
+        describe_statistics(specs["values"], data_format=data_format).name, (specs["values"],)
+    )

@@ -1,0 +1,27 @@
+"""The stage that leaky ReLU's schedules share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tvm import s_tir
+
+from tvmops.compute.leaky_relu import LeakyRelu
+from tvmops.schedule._stages import Element, Stages
+from tvmops.schedule._tiling import ceil_div
+
+
+def in_chunks(stages: Stages, problem: LeakyRelu, vectors: int, lanes: int) -> s_tir.Schedule:
+    """The flattened tensor as (chunk, vector, lane). No element is visited twice, so the output may
+    be the input."""
+    length = stages.extent("length", math.prod(problem.out_shape))
+    x = stages.read("x", (length,))
+
+    def element(chunk: Any, vector: Any, lane: Any) -> Element:
+        at = (chunk * vectors + vector) * lanes + lane
+        return Element(problem.of(x(at)), (at,), at < length)
+
+    chunks = stages.extent("chunks", ceil_div(length, vectors * lanes))
+    stages.write((chunks, vectors, lanes), (length,), element)
+    return stages.schedule()

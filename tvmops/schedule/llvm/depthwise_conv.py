@@ -1,0 +1,205 @@
+"""Depthwise convolution on a CPU: a row of outputs in registers, with vectors along channels.
+
+A *block* is a few neighbouring outputs by a few vectors of channels. For each row of the kernel it
+loads that row's inputs and weights and adds their products to the block's sums. Rows and taps that
+lie wholly in the padding are skipped, which for a large kernel on a small map is most of them.
+
+A small kernel is bound by memory, so it reads the input where it is. Otherwise each thread first
+copies one *tile*'s window for one block of channels: dense, so that it stays in L1 whatever the
+channel count, and with its padding, so that no load needs a test. That copy also does the work of
+transposing a channels-first input. The whole input is never padded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from tvmops._checks import is_static
+from tvmops._target import Cpu
+from tvmops.compute.depthwise_conv import Depthwise
+from tvmops.schedule._interior import mark_interior
+from tvmops.schedule._knobs import Config
+from tvmops.schedule._stages import Element, Stages
+from tvmops.schedule._template import Template
+from tvmops.schedule._tiling import ceil_div, inside, place, variable
+from tvmops.schedule.llvm import _loops as loops
+from tvmops.schedule.llvm._depthwise_sizes import Sizes, default, space
+
+
+@dataclass
+class _Tiled:
+    """The stages. A block's index is (job, its place in the tile on each axis, channel block)."""
+
+    stages: Stages
+    problem: Depthwise
+    sizes: Sizes
+
+    def __post_init__(self) -> None:
+        problem, sizes = self.problem, self.sizes
+        self.out_size = [self.stages.extent("out_size", e) for e in problem.window.out_size]
+        self.last = problem.rank - 1
+        if sizes.copy_input:
+            self.tile = list(sizes.tile)
+            tiles = map(ceil_div, self.out_size, self.tile)
+            self.jobs = self.stages.jobs(problem.batch, *tiles, sizes.channels.count)
+            self.blocks = (*self.tile[:-1], self.tile[-1] // sizes.width, 1)
+        else:
+            self.tile = [*[1] * self.last, 0]
+            self.jobs = self.stages.jobs(problem.batch, *self.out_size[:-1], 1, sizes.splits)
+            across = self.stages.extent("blocks", ceil_div(self.out_size[-1], sizes.width))
+            self.blocks = (*self.tile[:-1], across, ceil_div(sizes.channels.count, sizes.splits))
+        # Where it holds, a row's last block overlaps its neighbour instead of the map's edge.
+        wide = self.out_size[-1] >= sizes.width
+        self.wide = tirx.const(wide, "bool") if is_static(self.out_size[-1]) else tirx.likely(wide)
+
+    def origin(self, job: Any, *block: Any) -> tuple[Any, list[Any], Any]:
+        """A block's image, first output and channel block."""
+        (n, *tile, split), (*within, across, channels) = self.jobs(job), block
+        steps = (*within, across * self.sizes.width)
+        point = [t * size + step for t, size, step in zip(tile, self.tile, steps, strict=True)]
+        if not self.sizes.copy_input:
+            point[-1] = te.min(point[-1], te.max(self.out_size[-1] - self.sizes.width, 0))
+        return n, point, te.min(split * self.blocks[-1] + channels, self.sizes.channels.count - 1)
+
+    def read_in_place(
+        self, data: te.Tensor, block: Sequence[Any], i: Any, taps: Sequence[Any], lane: Any
+    ) -> Any:
+        window, (n, point, channels) = self.problem.window, self.origin(*block)
+        point[-1] += i
+        source = list(map(window.source, range(self.problem.rank), point, taps))
+        tests = list(map(inside, source, window.size))
+        # Only a block's outermost loads can be in the padding; unrolled, the rest lose the test.
+        step = i * window.stride[-1] + taps[-1] * window.dilation[-1]
+        before, after = window.most_padding[-1]
+        inner = tirx.all(
+            self.wide, step >= before, step < window.span(-1, self.sizes.width) - after
+        )
+        on_map = tirx.all(*tests[:-1], tirx.any(inner, tests[-1]))
+        return self.problem.value(
+            data, n, self.sizes.channels.index(channels, lane), source, on_map
+        )
+
+    def window_copy(self, data: te.Tensor) -> te.Tensor:
+        window, sizes = self.problem.window, self.sizes
+
+        def copy(job: Any, *index: Any) -> Any:
+            *within, lane = index
+            n, point, channels = self.origin(job, *[0] * len(self.blocks))
+            source = [window.source(a, point[a], 0) + step for a, step in enumerate(within)]
+            return self.problem.value(data, n, sizes.channels.index(channels, lane), source)
+
+        return te.compute(
+            (self.jobs.count, *sizes.window, sizes.channels.width), copy, name="window"
+        )
+
+    def sums(self) -> te.Tensor:
+        problem, sizes, window = self.problem, self.sizes, self.problem.window
+        channels, data = sizes.channels, self.stages.read("Input")
+        packed = self.stages.packed(
+            "Filter",
+            (channels.count, *window.kernel, channels.width),
+            lambda weights, b, *rest: problem.weight(
+                weights, channels.index(b, rest[-1]), rest[:-1]
+            ),
+        )
+        copied = self.window_copy(data) if sizes.copy_input else None
+
+        def total(*index: Any) -> Any:
+            (*block, i, lane), taps = index, problem.taps()
+            if copied is None:
+                value = self.read_in_place(data, block, i, taps, lane)
+            else:
+                steps = (*block[1:-2], block[-2] * sizes.width + i)
+                axes = zip(steps, window.stride, taps, window.dilation, strict=True)
+                value = copied(block[0], *(p * s + t * d for p, s, t, d in axes), lane)
+            return te.sum(value * packed(self.origin(*block)[2], *taps, lane), axis=taps)
+
+        return te.compute(
+            (self.jobs.count, *self.blocks, sizes.width, channels.width), total, "sums"
+        )
+
+    def write(self) -> None:
+        problem, sums = self.problem, self.sums()
+        bias = self.stages.read("bias") if self.stages.has("bias") else None
+
+        def element(*index: Any) -> Element:
+            *block, i, lane = index
+            n, point, channels = self.origin(*block)
+            point[-1] += i
+            value, output = sums(*index), self.sizes.channels.index(channels, lane)
+            if bias is not None:
+                value += bias(output).astype(problem.accumulator)
+            tests = [at < size for at, size in zip(point, self.out_size, strict=True)]
+            exists = tirx.all(*tests) if self.sizes.copy_input else tirx.any(self.wide, tests[-1])
+            return Element(value, problem.index(n, output, point), exists)
+
+        shape = problem.index(problem.batch, problem.outputs, self.out_size)
+        self.stages.write(sums.shape, shape, element)
+
+
+def _apply(stages: Stages, problem: Depthwise, cpu: Cpu, config: Config) -> s_tir.Schedule:
+    sizes, rank = Sizes.of(problem, cpu, config), problem.rank
+    tiled = _Tiled(stages, problem, sizes)
+    tiled.write()
+    sch = stages.schedule()
+
+    *block, i, lane = sch.get_loops("out")
+    job, innermost = block[0], block[-1]
+    sum_i, sum_lane, *taps = place(sch, "sums", innermost, 2 + rank)
+    sch.reorder(*taps, sum_i, sum_lane)
+    sch.set_scope("sums", 0, "local")
+    copy = place(sch, "window", job, rank + 1) if sizes.copy_input else []
+    sch.parallel(job)
+    sch.unroll(sum_i)
+    sch.vectorize(sum_lane)
+    sch.decompose_reduction("sums", taps[0])
+    if sizes.unroll_taps:
+        sch.unroll(taps[-1])
+    outer, vector = (i, lane) if problem.channels_last else (lane, i)
+    sch.reorder(outer, vector)
+    sch.unroll(outer)
+    sch.vectorize(vector)
+    if copy:
+        sch.vectorize(copy[-1])
+    _skip_padding(sch, tiled, block, taps, copy)
+    mark_interior(sch, outer if copy else innermost)
+    return sch
+
+
+def _skip_padding(
+    sch: s_tir.Schedule,
+    tiled: _Tiled,
+    block: Sequence[Any],
+    taps: Sequence[Any],
+    copy: Sequence[Any],
+) -> None:
+    window, sizes, narrow = tiled.problem.window, tiled.sizes, tiled.stages.narrow
+    job, *within = (variable(sch, loop) for loop in block)
+    first, point = tiled.origin(job, *[0] * len(within))[1], tiled.origin(job, *within)[1]
+    for axis, size in enumerate(window.size):
+        outputs = sizes.width if axis == tiled.last else 1
+        if axis < tiled.last or not sizes.unroll_taps:
+            tap = variable(sch, taps[axis])
+            nearest, furthest = (
+                window.source(axis, point[axis] + i, tap) for i in (0, outputs - 1)
+            )
+            narrow(sch, taps[axis], tirx.all(furthest >= 0, nearest < size))
+        if copy:
+            narrow(sch, block[1 + axis], point[axis] < tiled.out_size[axis])
+            needed = window.span(
+                axis, ceil_div(tiled.out_size[axis] - first[axis], outputs) * outputs
+            )
+            at = variable(sch, copy[axis])
+            row = window.source(axis, first[axis], 0) + at
+            narrow(
+                sch,
+                copy[axis],
+                at < needed if axis == tiled.last else tirx.all(at < needed, inside(row, size)),
+            )
+
+
+TEMPLATE = Template(loops.BACKEND, space, default, _apply)

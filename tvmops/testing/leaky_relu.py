@@ -1,0 +1,38 @@
+"""Leaky ReLU in NumPy, and workloads to try it on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvmops._workload import TensorSpec, Workload, results
+from tvmops.testing._arrays import Array, rounded, uniform_inputs
+
+AWKWARD: dict[str, dict[str, Any]] = {
+    "one element": {"size": 1},
+    "no vector divides it": {"size": (3, 7, 211), "alpha": -2.0},
+}
+
+inputs = uniform_inputs
+
+
+def leaky_relu_python(x: Array, alpha: float = 0.01) -> Array:
+    """The reference for `tvmops.compute.leaky_relu`."""
+    wide: Array = x.astype(np.float64 if x.dtype == np.float64 else np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return rounded(np.where(wide > 0, wide, wide * wide.dtype.type(alpha)), x.dtype)
+
+
+def expected(reference: Callable[..., Any], call: Workload, arrays: Sequence[Array]) -> list[Array]:
+    """Any operator's results, through the leaky ReLU that its workload may put behind it."""
+    out, *sides = results(call.call(reference, arrays))
+    return [
+        out if call.negative_slope is None else leaky_relu_python(out, call.negative_slope),
+        *sides,
+    ]
+
+
+def workload(*, size: Any, alpha: float = 0.1, dtype: str = "float32") -> Workload:
+    return Workload("leaky_relu", (TensorSpec(tuple(np.atleast_1d(size).tolist()), dtype), alpha))
