@@ -32,7 +32,12 @@ def test_table_json_and_chart_with_every_peer(tmp_path, capsys):
 def test_without_peers_topi_stands_in(capsys):
     assert main([*QUICK, "--no-peers", "--json"]) == 0
     (row,) = json.loads(capsys.readouterr().out)["suites"]["deformable"]["rows"]
-    assert set(row["ms"]) == {"tvmops", "tvmops, channels first", "TOPI, unscheduled"}
+    assert set(row["ms"]) == {
+        "tvmops",
+        "tvmops, any size",
+        "tvmops, channels first",
+        "TOPI, unscheduled",
+    }
 
 
 def test_a_wrong_output_is_not_timed():

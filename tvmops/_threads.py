@@ -29,7 +29,7 @@ def start_pool() -> int:
     """Starts the calling thread's pool if need be, and returns its size."""
     if not hasattr(_pool, "size"):
         _configure(thread_count())
-    return int(_pool.size)
+    return _pool.size
 
 
 def _configure(size: int) -> None:

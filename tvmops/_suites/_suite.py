@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,8 +64,17 @@ class Suite:
 
 
 def ours(prepare: Callable[[Workload, list[Array], str], list[Run]]) -> tuple[Contender, ...]:
-    """Ourselves, in both layouts."""
-    return tuple(
-        Contender(name, prepare, "ours", channels_first=first, devices=ANY_DEVICE)
-        for name, first in (("tvmops", False), ("tvmops, channels first", True))
+    """Ourselves: channels last, with the kernel that serves every size, and channels first."""
+    any_size = functools.partial(_with_any_size, prepare)
+    return (
+        Contender("tvmops", prepare, "ours", channels_first=False, devices=ANY_DEVICE),
+        Contender("tvmops, any size", any_size, "ours", channels_first=False, devices=ANY_DEVICE),
+        Contender("tvmops, channels first", prepare, "ours", devices=ANY_DEVICE),
     )
+
+
+def _with_any_size(prepare: Callable[..., list[Run]], *arguments: Any) -> list[Run]:
+    from tvmops.ops import _kernels
+
+    _kernels.SIZED_KERNELS = 0  # in this contender's own process
+    return prepare(*arguments)

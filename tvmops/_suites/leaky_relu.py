@@ -41,7 +41,7 @@ SUITE = Suite(
     to_channels_first=list,
     rows=_ROWS,
     contenders=(
-        ours(_tvmops)[0],
+        *ours(_tvmops)[:2],
         Contender("PyTorch", _pytorch, "peer", ("torch",), devices=ANY_DEVICE),
     ),
 )

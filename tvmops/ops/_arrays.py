@@ -6,6 +6,7 @@ A result is of the same kind as the first argument, and on its device.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import sys
 import threading
@@ -24,7 +25,6 @@ CPU: Device = ("cpu", 0)
 
 # Any alignment is right, but a vector that straddles two cache lines is slow.
 _ALIGNMENT = 64
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _DEVICE_KINDS = {1: "cpu", 2: "cuda", 3: "cpu"}  # DLPack's codes; 3 is pinned host memory
 _last_streams = threading.local()
 
@@ -55,9 +55,7 @@ class Kind:
             return _NUMPY.readable(np.from_dlpack(array))
         if not tensor.is_contiguous():
             raise UnusableError("expected a contiguous tensor, got a strided one")
-        misaligned = (
-            self.device(array) != CPU and (tensor.data_ptr() + tensor.byte_offset) % VECTOR_BYTES
-        )
+        misaligned = self.device(array) != CPU and tensor.data_ptr() % VECTOR_BYTES
         return tensor.copyto(tensor.device) if misaligned else tensor
 
     @contextlib.contextmanager
@@ -126,7 +124,7 @@ class _NumPy(Kind):
         flags = array.flags
         if not (flags.c_contiguous and flags.aligned):
             array = np.array(array, order="C")
-        if array.dtype == _BFLOAT16:  # which NumPy cannot export
+        if array.dtype.type is ml_dtypes.bfloat16:  # which NumPy cannot export
             return _exported(array.view(np.uint16))._create_view(array.shape, "bfloat16")
         return array if flags.writeable else _exported(array)
 
@@ -146,7 +144,7 @@ class _NumPy(Kind):
     def empty(self, shape: Sequence[int], dtype: str, like: Any) -> tuple[Any, Any]:
         element = np.dtype(dtype)
         memory = np.empty(math.prod(shape) * element.itemsize + _ALIGNMENT, np.uint8)
-        start = -tvm_ffi.from_dlpack(memory).data_ptr() % _ALIGNMENT
+        start = -_address(memory) % _ALIGNMENT
         array = np.ndarray(shape, element, memory, start)
         return array, self.readable(array) if dtype == "bfloat16" else array
 
@@ -223,16 +221,24 @@ def _is_tvm(array: Any) -> bool:
 
 def _overlaps(output: Any, others: Sequence[Any]) -> bool:
     """Kernels can write an element over the one it came from, but not over its neighbour."""
-    if any(output is other for other in others):
-        return False
+    for other in others:
+        if type(output) is type(other) is np.ndarray and not np.may_share_memory(output, other):
+            continue
+        if other is not output:
+            (start, stop), (other_start, other_stop) = ours, theirs = _span(output), _span(other)
+            if ours != theirs and start < other_stop and other_start < stop:
+                return True
+    return False
 
-    def span(array: Any) -> range:
-        tensor = array if _is_tvm(array) else tvm_ffi.from_dlpack(array)
-        start = tensor.data_ptr() + tensor.byte_offset
-        return range(start, start + math.prod(tensor.shape) * tensor.dtype.itemsize)
 
-    ours = span(output)
-    return any(s != ours and s.start < ours.stop and ours.start < s.stop for s in map(span, others))
+def _span(array: Any) -> tuple[int, int]:
+    start = _address(array) if isinstance(array, np.ndarray) else array.data_ptr()
+    return start, start + math.prod(array.shape) * array.dtype.itemsize
+
+
+def _address(array: Any) -> int:
+    """Several times quicker than `array.ctypes.data`. The array must be dense and writable."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0
 
 
 def _exported(array: Any) -> Any:

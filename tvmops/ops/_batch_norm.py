@@ -40,7 +40,7 @@ def sparse_batch_norm(
     )
     options = (training, momentum, eps, unbiased_running_var, data_format, negative_slope)
     updating = training and running_mean is not None
-    into = (None, "running_mean", "running_var") if updating else ()
+    into = (None, "running_mean", "running_var") if updating else (None,)
     return run(_translate, {"values": values, **optional}, *options, into=into)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +29,7 @@ class _Plan:
     kernel: Kernel | None
     """None if there is nothing to do."""
     order: tuple[str, ...]
+    kinds: dict[str, Kind]
     outputs: tuple[TensorSpec, ...]
     on_gpu: bool
 
@@ -37,41 +38,48 @@ _plans: dict[Any, _Plan] = {}
 
 
 def run(
-    translate: Translate, arrays: dict[str, Any], *options: Any, into: Sequence[str | None] = ()
+    translate: Translate,
+    arrays: dict[str, Any],
+    *options: Any,
+    into: Sequence[str | None] = (None,),
 ) -> Any:
     """`arrays` are the tensors that the caller gave, by the names that errors should use.
 
     Returns the first result. `into` names, for each result, an array to receive it, if any.
     """
-    threads = start_pool()
-    kinds = {name: kind_of(name, array) for name, array in arrays.items()}
-    signatures = [(name, kind.signature(arrays[name])) for name, kind in kinds.items()]
-    # By their text, 1, 1.0 and True stay apart, and lists are fine.
-    key = (translate, threads, repr(options), *signatures)
-    plan = _plans.get(key)
+    parts = [translate, start_pool(), _fingerprint(options)]
+    for name, array in arrays.items():
+        parts += name, type(array), kind_of(name, array).signature(array)
+    plan = _plans.get(key := tuple(parts))
     if plan is None:
         plan = _plan(translate, arrays, options)
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
         _plans[key] = plan
     if not plan.on_gpu:
-        return _launch(plan, arrays, kinds, into)
-    with kinds[plan.order[0]].launching(arrays[plan.order[0]]):
-        return _launch(plan, arrays, kinds, into)
+        return _launch(plan, arrays, into)
+    with plan.kinds[plan.order[0]].launching(arrays[plan.order[0]]):
+        return _launch(plan, arrays, into)
 
 
-def _launch(
-    plan: _Plan, arrays: dict[str, Any], kinds: dict[str, Kind], into: Sequence[str | None]
-) -> Any:
-    like, kind = arrays[plan.order[0]], kinds[plan.order[0]]
+def _fingerprint(options: tuple[Any, ...]) -> bytes | str:
+    """Unlike the tuple itself, it keeps 1, 1.0 and True apart, and can hold a list."""
+    try:
+        return pickle.dumps(options)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return repr(options)
+
+
+def _launch(plan: _Plan, arrays: dict[str, Any], into: Sequence[str | None]) -> Any:
+    kinds, first = plan.kinds, plan.order[0]
     arguments, made, updated = [], None, []
     name: str | None = None
     try:
         for name in plan.order:
             arguments.append(kinds[name].readable(arrays[name]))
-        for spec, name in itertools.zip_longest(plan.outputs, into):
+        for spec, name in zip(plan.outputs, into, strict=False):
             if name is None:
-                made, writable = kind.empty(spec.shape, spec.dtype, like)
+                made, writable = kinds[first].empty(spec.shape, spec.dtype, arrays[first])
             else:
                 writable, finish = kinds[name].writable(arrays[name], arguments)
                 updated.append(finish)
@@ -84,13 +92,13 @@ def _launch(
         kernel.main(*arguments)
     for finish in updated:
         finish()
-    return arrays[into[0]] if into and into[0] else kind.result(made, like)
+    return arrays[into[0]] if into[0] else kinds[first].result(made, arrays[first])
 
 
 def _plan(translate: Translate, arrays: dict[str, Any], options: tuple[Any, ...]) -> _Plan:
-    specs, devices = {}, {}
+    kinds, specs, devices = {}, {}, {}
     for name, array in arrays.items():
-        kind = kind_of(name, array)
+        kinds[name] = kind = kind_of(name, array)
         if isinstance(array, PackedWeight) and (name != "weight" or len(array.shape) < 4):
             raise TypeError(f"{name}: expected a NumPy array or a DLPack tensor, got PackedWeight")
         specs[name] = TensorSpec(tuple(map(int, kind.signature(array)[0])), kind.dtype(array))
@@ -102,7 +110,7 @@ def _plan(translate: Translate, arrays: dict[str, Any], options: tuple[Any, ...]
     problem = OPERATORS[workload.op].problem(workload)
     prepacked = isinstance(arrays.get("weight"), PackedWeight)
     kernel = None if is_idle(problem) else kernel_for(workload, target, prepacked)
-    return _Plan(kernel, order, outputs_of(problem), target.kind.name == "cuda")
+    return _Plan(kernel, order, kinds, outputs_of(problem), target.kind.name == "cuda")
 
 
 def _one_device(devices: Mapping[str, Device]) -> tuple[str, Device]:

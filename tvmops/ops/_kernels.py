@@ -19,7 +19,7 @@ from tvmops._table import OPERATORS
 from tvmops._workload import Workload
 from tvmops.schedule._knobs import Config
 
-_SIZED_KERNELS = 2
+SIZED_KERNELS = 2
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ def kernel_for(workload: Workload, target: Target, prepacked: bool) -> Kernel:
 
     own, shared = key(workload, tuned), key(general, None)
     with _lock:
-        if tuned or own in _loaded or cache.holds(own):
+        if SIZED_KERNELS and (tuned or own in _loaded or cache.holds(own)):
             sized = True
         else:
             sized = not (
-                shared in _loaded or cache.holds(shared) or _sized[shared] >= _SIZED_KERNELS
+                shared in _loaded or cache.holds(shared) or _sized[shared] >= SIZED_KERNELS
             )
             _sized[shared] += sized
     chosen, call, config = (own, workload, tuned) if sized else (shared, general, None)

@@ -9,15 +9,19 @@ import tvm_ffi
 from tvm import tirx
 
 
-def narrow_loops(function: tirx.PrimFunc, conditions: Mapping[Any, Any]) -> tirx.PrimFunc:
-    """`conditions` says, by its variable, which turns of a loop are to run."""
+def narrow_loops(
+    function: tirx.PrimFunc, conditions: Mapping[Any, Any], stops: Mapping[Any, Any]
+) -> tirx.PrimFunc:
+    """By a loop's variable: which of its turns are to run, and where it may stop early."""
 
     def narrow(loop: Any) -> Any:
-        if loop.loop_var not in conditions:
+        var, extent, body = loop.loop_var, loop.extent, loop.body
+        if var not in conditions and var not in stops:
             return loop
-        body = tirx.IfThenElse(conditions[loop.loop_var], loop.body, None)
-        return tirx.For(
-            loop.loop_var, loop.min, loop.extent, loop.kind, body, None, loop.annotations
-        )
+        if var in conditions:
+            body = tirx.IfThenElse(conditions[var], body, None)
+        if var in stops:
+            extent = tirx.min(extent, stops[var])
+        return tirx.For(var, loop.min, extent, loop.kind, body, None, loop.annotations)
 
     return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, narrow)))

@@ -53,6 +53,7 @@ class Stages:
         self._sides = {call.output: t for t in outs[1:] if (call := read_call(t))}
         inputs = [tensor for tensor in graph.upstream(outs) if graph.is_input(tensor)]
         self._params = parameters(inputs, outs, args)
+        self._stops: dict[Any, Any] = {}
         self._needed: dict[Any, Any] = {}
         self._views: list[tuple[te.Tensor, int]] = []
         self._outputs: list[tuple[te.Tensor, te.Tensor]] = []
@@ -164,6 +165,10 @@ class Stages:
         """Skips the turns of a serial loop that are not `needed`, which must have no effect."""
         self._needed[sch.get(loop).loop_var] = needed
 
+    def stop(self, sch: s_tir.Schedule, loop: Any, turns: Any) -> None:
+        """Ends a serial loop after `turns`, if it has more; those must have no effect."""
+        self._stops[sch.get(loop).loop_var] = turns
+
     def schedule(self) -> s_tir.Schedule:
         """The stages made so far, as plain loops."""
         views = [view for view, _ in self._views]
@@ -183,7 +188,9 @@ class Stages:
             inner = schedule.mod["main"]
             buffers = dict(zip((view.op for view, _ in self._views), inner.params, strict=False))
             outputs = {buffers[stage.op]: buffers[flat.op] for stage, flat in self._outputs}
-            inner = split_off_interiors(narrow_loops(redirect_stores(inner, outputs), self._needed))
+            inner = split_off_interiors(
+                narrow_loops(redirect_stores(inner, outputs), self._needed, self._stops)
+            )
             if not (runs_when_empty or check.is_static(*check.extents_of(self._out))):
                 inner = unless_empty(inner, self._out)
         viewed = [parameter for _, parameter in self._views]

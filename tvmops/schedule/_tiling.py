@@ -35,7 +35,8 @@ class Blocks:
 
     @classmethod
     def of(cls, total: int, widest: int) -> Blocks:
-        return cls(total, min(total, widest))
+        """LLVM handles a vector well only if its length is a power of two."""
+        return cls(total, min(1 << (total.bit_length() - 1), widest))
 
     @property
     def count(self) -> int:

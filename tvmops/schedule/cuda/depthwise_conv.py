@@ -16,13 +16,14 @@ from tvmops._gpu import Gpu
 from tvmops.compute._problem import is_sized
 from tvmops.compute.depthwise_conv import Depthwise
 from tvmops.schedule._knobs import Config, Space
+from tvmops.schedule._row import Row
 from tvmops.schedule._stages import Element, Stages
 from tvmops.schedule._template import Template
 from tvmops.schedule._tiling import ceil_div, place
 from tvmops.schedule.cuda import _threads as threads
 
 _RUNS = (1, 2, 3, 4, 7, 8)
-_MAX_TAP_CHUNK = 8
+_TAP_CHUNK = 8
 
 
 def _space(problem: Depthwise, gpu: Gpu) -> Space:
@@ -71,26 +72,24 @@ def _apply(stages: Stages, problem: Depthwise, gpu: Gpu, config: Config) -> s_ti
             [p * run + i if a == axis else p for a, p in enumerate(point)],
         )
 
-    # A row of the window, along the run, is loaded once into registers; a long one, in chunks.
-    chunk = min(window.kernel[axis], _MAX_TAP_CHUNK if window.dilation[axis] == 1 else 1)
-    chunks = [ceil_div(k, chunk) if a == axis else k for a, k in enumerate(window.kernel)]
-    stride = window.stride[axis]
-    step = min(stride, chunk)  # between neighbouring outputs' inputs, once the gaps are left out
+    along = Row.of(window, axis, run, _TAP_CHUNK)
+    chunk = along.chunk
+    chunks = [along.chunks if a == axis else k for a, k in enumerate(window.kernel)]
 
     def load(block: Any, thread: Any, *index: Any) -> Any:
         *taps, j, lane = index
-        taps[axis] *= chunk
+        step, taps[axis] = along.step(taps[axis], j), 0
         n, output, point = locate(block, thread, 0, lane)
         source = list(map(window.source, range(problem.rank), point, taps))
-        source[axis] += j // step * stride + j % step
+        source[axis] += step
         return problem.value(data, n, output, source)
 
-    row = te.compute((*grid.shape, *chunks, (run - 1) * step + chunk, lanes), load, name="row")
+    row = te.compute((*grid.shape, *chunks, along.loads, lanes), load, name="row")
 
     def total(block: Any, thread: Any, i: Any, lane: Any) -> Any:
         outer, j = [te.reduce_axis((0, n), "tap") for n in chunks], te.reduce_axis((0, chunk), "j")
         taps = [t * chunk + j if a == axis else t for a, t in enumerate(outer)]
-        product = row(block, thread, *outer, i * step + j, lane) * packed(
+        product = row(block, thread, *outer, i * along.apart + j, lane) * packed(
             *taps, locate(block, thread, i, lane)[1]
         )
         if window.kernel[axis] % chunk:

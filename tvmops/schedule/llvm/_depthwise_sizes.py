@@ -9,13 +9,13 @@ from tvmops._target import Cpu
 from tvmops.compute._problem import is_sized
 from tvmops.compute.depthwise_conv import Depthwise
 from tvmops.schedule._knobs import Config, Space
+from tvmops.schedule._row import Row
 from tvmops.schedule._tiling import Blocks, ceil_div, round_up
 
 _MAX_WINDOW_BYTES = 2 * 2**20
-_MAX_UNROLLED_TAPS = 11
 _TILE_SIDES = (1, 2, 4, 7, 8, 14, 16, 28, 32, 56, 64, 112, 128)
 # What the default rule plans for when the size is left open.
-_USUAL_SIDE = 56
+_USUAL_SIDES = (7, 14, 20, 28, 40, 56)
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Sizes:
     tile: tuple[int, ...]
     splits: int
     copy_input: bool
-    unroll_taps: bool
+    row: Row
     vector_bytes: int
 
     @classmethod
@@ -40,7 +40,8 @@ class Sizes:
         )
         return cls(
             problem, width, channels, tile[-problem.rank :], config["channel_splits"],
-            bool(config["copy_input"]), bool(config["unroll_taps"]),
+            bool(config["copy_input"]),
+            Row.of(problem.window, -1, width, config["tap_chunk"]),
             channels.width * cpu.vector_bytes // lanes,
         )  # fmt: skip
 
@@ -66,20 +67,21 @@ def space(problem: Depthwise, cpu: Cpu) -> Space:
         return None
 
     def promising(config: Config) -> bool:
-        sums = config["block_width"] * config["block_vectors"]
-        if not (4 <= sums <= cpu.registers - 2 and config["block_width"] <= sides[-1]):
+        width, vectors, chunk = (config[k] for k in ("block_width", "block_vectors", "tap_chunk"))
+        row = Row.of(problem.window, -1, width, chunk)
+        if not (width * vectors >= 4 and width <= sides[-1] and _fits(row, vectors, cpu)):
             return False
         tile = [config[knob] for knob in choices if knob.startswith("tile")]
         if config["copy_input"]:
             fitting = all(min(4, side) <= t < 2 * side for t, side in zip(tile, sides, strict=True))
             return fitting and config["channel_splits"] == 1
-        direct = problem.channels_last and config["unroll_taps"] == 1
+        direct = problem.channels_last and problem.window.kernel[-1] <= 7
         return direct and set(tile) == {1} and config["channel_splits"] <= cpu.cores
 
     choices = {
         "block_width": tuple(range(1, 29)),
         "block_vectors": (1, 2, 4),
-        "unroll_taps": (0, 1) if problem.window.kernel[-1] <= _MAX_UNROLLED_TAPS else (0,),
+        "tap_chunk": tuple(range(1, min(problem.window.kernel[-1], 16) + 1)),
         "copy_input": (0, 1),
         "channel_splits": (1, 2, 4, 8, 16),
         **({"tile_depth": _TILE_SIDES[:7]} if problem.rank == 3 else {}),
@@ -90,12 +92,13 @@ def space(problem: Depthwise, cpu: Cpu) -> Space:
 
 
 def default(problem: Depthwise, cpu: Cpu) -> Config:
-    window, sides, knobs = problem.window, _out_size(problem), space(problem, cpu)
+    sides, knobs = _out_size(problem), space(problem, cpu)
     config = dict.fromkeys(knobs.choices, 1)
-    config["unroll_taps"] = int(window.kernel[-1] <= 7)
-    small = window.kernel[-1] <= 5 and math.prod(window.kernel) <= 27
-    config["copy_input"] = int(not (small and problem.channels_last and problem.multiplier == 1))
-    config |= _block(problem, cpu, config, sides[-1])
+    in_place = problem.channels_last and problem.multiplier == 1 and _small_kernel(problem)
+    # Where pixels are a round number of cache lines apart, a volume's nine rows evict each other.
+    crowded = problem.rank == 3 and problem.channels % 32 == 0
+    config["copy_input"] = int(crowded or not in_place)
+    config |= _block(problem, cpu)
     if config["copy_input"]:
         config |= _tile(problem, cpu, config, sides)
         if knobs.conflict(config) is None:
@@ -112,26 +115,50 @@ def default(problem: Depthwise, cpu: Cpu) -> Config:
     }
 
 
-def _block(problem: Depthwise, cpu: Cpu, config: Config, side: int) -> Config:
-    """The least time for a row, if a cycle does two multiply-adds or two loads, and a multiply-add
-    waits four for the one before."""
-    window, lanes = problem.window, cpu.lanes(problem.accumulator)
-    taps = window.kernel[-1]
+def _small_kernel(problem: Depthwise) -> bool:
+    """With the size open, every block tests its outermost loads, and a wider kernel has more."""
+    window = problem.window
+    widest = 5 if is_sized(problem) or window.stride[-1] > 1 else 3
+    return window.kernel[-1] <= widest and math.prod(window.kernel) <= 27
 
-    def cycles(block: tuple[int, int]) -> float:
-        width, vectors = block
-        loads = window.span(-1, width) + taps if config["unroll_taps"] else (width + 1) * taps
-        row = max(width * vectors * taps / 2, loads * vectors / 2, 3 * taps) + loads * vectors / 8
-        blocks = ceil_div(side, width) * ceil_div(problem.outputs, vectors * lanes)
-        return float(blocks * (row + 3))
 
-    def fits(width: int, vectors: int) -> bool:
-        weights = min(taps, width) if config["unroll_taps"] else 1
-        return (width + weights) * vectors + 1 <= cpu.registers
+def _fits(row: Row, vectors: int, cpu: Cpu) -> bool:
+    """The sums, a chunk's weights and one input stay in registers."""
+    return (row.outputs + row.chunk) * vectors + 1 <= cpu.registers and (
+        row.unrolled or row.taps % row.chunk == 0
+    )
 
-    blocks = [(w, v) for v in (1, 2) for w in range(1, min(side, 28) + 1) if fits(w, v)]
-    width, vectors = min(blocks, key=cycles)
-    return {"block_width": width, "block_vectors": vectors}
+
+def _block(problem: Depthwise, cpu: Cpu) -> Config:
+    """The least time for a row of the kernel over a row of the map."""
+    lanes = cpu.lanes(problem.accumulator)
+    sides = _out_size(problem)[-1:] if is_sized(problem) else _USUAL_SIDES
+
+    volume = problem.rank == 3 and _small_kernel(problem) and max(sides) > 16
+
+    def cycles(block: tuple[Row, int]) -> float:
+        row, vectors = block
+        # Two multiply-adds a cycle, each four cycles after the one whose sum it adds to.
+        products = row.taps * max(row.outputs * vectors / 2, 3)
+        loads = (row.chunks * row.loads + row.taps) * vectors
+        # A large volume is out of cache by the time that a line's other half is wanted.
+        refetch = 1.5 if volume and vectors * cpu.vector_bytes < 64 else 1
+        share = refetch * sum(ceil_div(side, row.outputs) / side for side in sides)
+        return float(
+            share
+            * ceil_div(problem.outputs, vectors * lanes)
+            * (products + loads / 4 + row.chunks + 2)
+        )
+
+    blocks = [
+        (row, vectors)
+        for vectors in (1, 2)
+        for width in range(1, min(max(sides), 28) + 1)
+        for chunk in range(1, 17)
+        if _fits(row := Row.of(problem.window, -1, width, chunk), vectors, cpu)
+    ]
+    row, vectors = min(blocks, key=cycles)
+    return {"block_width": row.outputs, "block_vectors": vectors, "tap_chunk": row.chunk}
 
 
 def _tile(problem: Depthwise, cpu: Cpu, config: Config, sides: list[int]) -> Config:
@@ -154,4 +181,4 @@ def _tile(problem: Depthwise, cpu: Cpu, config: Config, sides: list[int]) -> Con
 
 
 def _out_size(problem: Depthwise) -> list[int]:
-    return list(problem.window.out_size) if is_sized(problem) else [_USUAL_SIDE] * problem.rank
+    return list(problem.window.out_size) if is_sized(problem) else [_USUAL_SIDES[-1]] * problem.rank

@@ -46,7 +46,7 @@ class _Sizes:
     @property
     def passes(self) -> Blocks:
         """The channel blocks, in the lots that one copy of the window holds."""
-        return Blocks.of(self.channels.count, self.tile_blocks)
+        return Blocks(self.channels.count, min(self.channels.count, self.tile_blocks))
 
     @property
     def window(self) -> tuple[int, int]:
@@ -81,7 +81,7 @@ def _space(problem: Carafe, cpu: Cpu) -> Space:
 
     choices = {
         "block_phases": tuple(d for d in divisors(problem.phases) if d <= 16),
-        "block_vectors": (1, 2, 3, 4, 6, 8),
+        "block_vectors": (1, 2, 4, 8),
         "tile_height": (1, 2, 4, 7, 8, 13, 16),
         "tile_width": (1, 2, 4, 7, 8, 10, 14, 16, 20, 28, 32),
         "tile_blocks": (1, 2, 4, 8, 16, 32),

@@ -1,7 +1,7 @@
 """Depthwise convolution on a CPU: a row of outputs in registers, with vectors along channels.
 
 A *block* is a few neighbouring outputs by a few vectors of channels. For each row of the kernel it
-loads that row's inputs and weights and adds their products to the block's sums. Rows and taps that
+loads each input once, and adds its product to every sum that needs it. Rows and chunks of taps that
 lie wholly in the padding are skipped, which for a large kernel on a small map is most of them.
 
 A small kernel is bound by memory, so it reads the input where it is. Otherwise each thread first
@@ -66,22 +66,21 @@ class _Tiled:
         return n, point, te.min(split * self.blocks[-1] + channels, self.sizes.channels.count - 1)
 
     def read_in_place(
-        self, data: te.Tensor, block: Sequence[Any], i: Any, taps: Sequence[Any], lane: Any
+        self, data: te.Tensor, block: Sequence[Any], rows: Sequence[Any], step: Any, lane: Any
     ) -> Any:
+        """The input `step` pixels along from where the block's window starts."""
         window, (n, point, channels) = self.problem.window, self.origin(*block)
-        point[-1] += i
-        source = list(map(window.source, range(self.problem.rank), point, taps))
+        source = list(map(window.source, range(self.problem.rank), point, (*rows, 0)))
+        source[-1] += step
         tests = list(map(inside, source, window.size))
         # Only a block's outermost loads can be in the padding; unrolled, the rest lose the test.
-        step = i * window.stride[-1] + taps[-1] * window.dilation[-1]
         before, after = window.most_padding[-1]
-        inner = tirx.all(
-            self.wide, step >= before, step < window.span(-1, self.sizes.width) - after
-        )
-        on_map = tirx.all(*tests[:-1], tirx.any(inner, tests[-1]))
-        return self.problem.value(
-            data, n, self.sizes.channels.index(channels, lane), source, on_map
-        )
+        end = window.span(-1, self.sizes.width) - after
+        inner = tirx.all(self.wide, tirx.any(step >= before, source[-1] >= 0))
+        inner = tirx.all(inner, tirx.any(step < end, source[-1] < window.size[-1]))
+        on_map = tirx.all(*tests[:-1], tirx.any(inner, tirx.all(tirx.Not(self.wide), tests[-1])))
+        output = self.sizes.channels.index(channels, lane)
+        return self.problem.value(data, n, output, source, on_map)
 
     def window_copy(self, data: te.Tensor) -> te.Tensor:
         window, sizes = self.problem.window, self.sizes
@@ -109,14 +108,19 @@ class _Tiled:
         copied = self.window_copy(data) if sizes.copy_input else None
 
         def total(*index: Any) -> Any:
-            (*block, i, lane), taps = index, problem.taps()
+            *block, i, lane = index
+            rows = problem.taps()[:-1]
+            chunk, load = (te.reduce_axis((0, n)) for n in (sizes.row.chunks, sizes.row.loads))
+            step, (tap, used) = sizes.row.step(chunk, load), sizes.row.tap(chunk, load, i)
             if copied is None:
-                value = self.read_in_place(data, block, i, taps, lane)
+                value = self.read_in_place(data, block, rows, step, lane)
             else:
-                steps = (*block[1:-2], block[-2] * sizes.width + i)
-                axes = zip(steps, window.stride, taps, window.dilation, strict=True)
-                value = copied(block[0], *(p * s + t * d for p, s, t, d in axes), lane)
-            return te.sum(value * packed(self.origin(*block)[2], *taps, lane), axis=taps)
+                axes = zip(block[1:-2], window.stride, rows, window.dilation, strict=False)
+                along = block[-2] * sizes.width * window.stride[-1] + step
+                value = copied(block[0], *(p * s + t * d for p, s, t, d in axes), along, lane)
+            product = value * packed(self.origin(*block)[2], *rows, tap, lane)
+            term = tirx.if_then_else(used, product, tirx.const(0, problem.accumulator))
+            return te.sum(term, axis=[*rows, chunk, load])
 
         return te.compute(
             (self.jobs.count, *self.blocks, sizes.width, channels.width), total, "sums"
@@ -149,16 +153,20 @@ def _apply(stages: Stages, problem: Depthwise, cpu: Cpu, config: Config) -> s_ti
 
     *block, i, lane = sch.get_loops("out")
     job, innermost = block[0], block[-1]
-    sum_i, sum_lane, *taps = place(sch, "sums", innermost, 2 + rank)
-    sch.reorder(*taps, sum_i, sum_lane)
+    sum_i, sum_lane, *taps, load = place(sch, "sums", innermost, 3 + rank)
+    sch.reorder(*taps, load, sum_i, sum_lane)
     sch.set_scope("sums", 0, "local")
     copy = place(sch, "window", job, rank + 1) if sizes.copy_input else []
     sch.parallel(job)
     sch.unroll(sum_i)
     sch.vectorize(sum_lane)
     sch.decompose_reduction("sums", taps[0])
-    if sizes.unroll_taps:
+    sch.unroll(load)
+    if sizes.row.unrolled:
         sch.unroll(taps[-1])
+    stages.narrow(
+        sch, sum_i, sizes.row.tap(*(variable(sch, v) for v in (taps[-1], load, sum_i)))[1]
+    )
     outer, vector = (i, lane) if problem.channels_last else (lane, i)
     sch.reorder(outer, vector)
     sch.unroll(outer)
@@ -182,24 +190,20 @@ def _skip_padding(
     first, point = tiled.origin(job, *[0] * len(within))[1], tiled.origin(job, *within)[1]
     for axis, size in enumerate(window.size):
         outputs = sizes.width if axis == tiled.last else 1
-        if axis < tiled.last or not sizes.unroll_taps:
-            tap = variable(sch, taps[axis])
-            nearest, furthest = (
-                window.source(axis, point[axis] + i, tap) for i in (0, outputs - 1)
-            )
+        tap = variable(sch, taps[axis])
+        if axis < tiled.last:
+            narrow(sch, taps[axis], inside(window.source(axis, point[axis], tap), size))
+        elif sizes.row.chunks > 1:
+            start = window.source(axis, point[axis], 0)
+            nearest, furthest = (start + sizes.row.step(tap, j) for j in (0, sizes.row.loads - 1))
             narrow(sch, taps[axis], tirx.all(furthest >= 0, nearest < size))
         if copy:
-            narrow(sch, block[1 + axis], point[axis] < tiled.out_size[axis])
-            needed = window.span(
-                axis, ceil_div(tiled.out_size[axis] - first[axis], outputs) * outputs
-            )
-            at = variable(sch, copy[axis])
-            row = window.source(axis, first[axis], 0) + at
-            narrow(
-                sch,
-                copy[axis],
-                at < needed if axis == tiled.last else tirx.all(at < needed, inside(row, size)),
-            )
+            blocks = ceil_div(tiled.out_size[axis] - first[axis], outputs)
+            tiled.stages.stop(sch, block[1 + axis], blocks)
+            tiled.stages.stop(sch, copy[axis], window.span(axis, blocks * outputs))
+        if copy and axis < tiled.last:
+            row = window.source(axis, first[axis], 0) + variable(sch, copy[axis])
+            narrow(sch, copy[axis], inside(row, size))
 
 
 TEMPLATE = Template(loops.BACKEND, space, default, _apply)
