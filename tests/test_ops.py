@@ -111,6 +111,12 @@ def test_a_packed_weight_is_a_snapshot_that_pickles():
     assert_close(convolve(weight=pickle.loads(pickle.dumps(packed))), EXPECTED)
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+def test_an_axis_of_one_element_may_have_any_stride(convert):
+    x = convert(np.arange(-4, 4, dtype="float32").reshape(2, 1, 4))[:1, :, :].swapaxes(1, 2)
+    assert ops.leaky_relu(x, 0.5).ravel().tolist() == [-2, -1.5, -1, -0.5]
+
+
 def test_a_batch_of_zero():
     result = convolve(**{name: ARRAYS[name][:0] for name in ("x", "offset", "mask")})
     assert (result.shape, result.dtype) == ((0, 8, 6, 9), np.float32)

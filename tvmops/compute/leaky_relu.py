@@ -35,13 +35,14 @@ class LeakyRelu(OneOutput):
         return accumulator_type(self.out_dtype)
 
     def of(self, x: Any) -> Any:
-        real = self.accumulator
-        alpha = tirx.const(self.alpha, real)
-        if self.alpha == 0:
-            # TVM would fold the product away, and NaN with it.
-            alpha = tirx.reinterpret(real, tirx.const(0, real.replace("float", "int")))
-        x = x.astype(real)
-        return tirx.Select(x > 0, x, alpha * x).astype(self.out_dtype)
+        x = x.astype(self.accumulator)
+        # TVM would fold a product with zero away, and NaN with it.
+        scaled = (
+            tirx.const(self.alpha, self.accumulator) * x
+            if self.alpha
+            else x + tirx.Select(x < 0, -x, x)
+        )
+        return tirx.Select(x > 0, x, scaled).astype(self.out_dtype)
 
 
 def describe(x: Shaped, alpha: float = 0.01) -> LeakyRelu:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import tvm
+
 from tvmops import _checks as check
 from tvmops._table import OPERATORS
 from tvmops._target import target_for
@@ -32,6 +34,8 @@ class _Plan:
     kinds: dict[str, Kind]
     outputs: tuple[TensorSpec, ...]
     on_gpu: bool
+    empty: dict[int, Any]
+    """Stand-ins for the arguments of no elements, whose strides may be anything."""
 
 
 _plans: dict[Any, _Plan] = {}
@@ -89,6 +93,8 @@ def _launch(plan: _Plan, arrays: dict[str, Any], into: Sequence[str | None]) -> 
     if (kernel := plan.kernel) is not None:
         if kernel.packing is not None:
             arguments[kernel.packing.index] = arguments[kernel.packing.index]._for_kernel(kernel)
+        for index, tensor in plan.empty.items():
+            arguments[index] = tensor
         kernel.main(*arguments)
     for finish in updated:
         finish()
@@ -103,14 +109,20 @@ def _plan(translate: Translate, arrays: dict[str, Any], options: tuple[Any, ...]
             raise TypeError(f"{name}: expected a NumPy array or a DLPack tensor, got PackedWeight")
         specs[name] = TensorSpec(tuple(map(int, kind.signature(array)[0])), kind.dtype(array))
         devices[name] = kind.device(array)
-    target = target_for(*_one_device(devices))
+    first, device = _one_device(devices)
+    target = target_for(first, device)
     workload = translate(specs, *options)
     names = {id(spec): name for name, spec in specs.items()}
     order = tuple(names[id(spec)] for spec in workload.tensors)
     problem = OPERATORS[workload.op].problem(workload)
     prepacked = isinstance(arrays.get("weight"), PackedWeight)
     kernel = None if is_idle(problem) else kernel_for(workload, target, prepacked)
-    return _Plan(kernel, order, kinds, outputs_of(problem), target.kind.name == "cuda")
+    empty = {
+        index: tvm.runtime.empty(spec.shape, spec.dtype, tvm.device(*device))
+        for index, spec in enumerate((*workload.tensors, *outputs_of(problem)))
+        if kernel is not None and 0 in spec.shape
+    }
+    return _Plan(kernel, order, kinds, outputs_of(problem), target.kind.name == "cuda", empty)
 
 
 def _one_device(devices: Mapping[str, Device]) -> tuple[str, Device]:

@@ -23,7 +23,15 @@ class Jobs:
     extents: tuple[Extent, ...]
 
     def __call__(self, job: Any) -> list[Any]:
-        return reshaped([job], [self.count], self.extents)
+        digits = []
+        for extent in reversed(self.extents[1:]):
+            # Flooring by a variable nests sign corrections, which TVM takes minutes to compile.
+            div, mod = (
+                (te.floordiv, te.floormod) if is_static(extent) else (te.truncdiv, te.truncmod)
+            )
+            digits.append(mod(job, extent))
+            job = div(job, extent)
+        return [job, *reversed(digits)]
 
 
 @dataclass(frozen=True)

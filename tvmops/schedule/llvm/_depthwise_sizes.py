@@ -96,7 +96,8 @@ def default(problem: Depthwise, cpu: Cpu) -> Config:
     config = dict.fromkeys(knobs.choices, 1)
     in_place = problem.channels_last and problem.multiplier == 1 and _small_kernel(problem)
     # Where pixels are a round number of cache lines apart, a volume's nine rows evict each other.
-    crowded = problem.rank == 3 and problem.channels % 32 == 0
+    # With its size open, each of those rows would test its edges too.
+    crowded = problem.rank == 3 and (problem.channels % 32 == 0 or not is_sized(problem))
     config["copy_input"] = int(crowded or not in_place)
     config |= _block(problem, cpu)
     if config["copy_input"]:
@@ -116,10 +117,7 @@ def default(problem: Depthwise, cpu: Cpu) -> Config:
 
 
 def _small_kernel(problem: Depthwise) -> bool:
-    """With the size open, every block tests its outermost loads, and a wider kernel has more."""
-    window = problem.window
-    widest = 5 if is_sized(problem) or window.stride[-1] > 1 else 3
-    return window.kernel[-1] <= widest and math.prod(window.kernel) <= 27
+    return problem.window.kernel[-1] <= 5 and math.prod(problem.window.kernel) <= 27
 
 
 def _fits(row: Row, vectors: int, cpu: Cpu) -> bool:

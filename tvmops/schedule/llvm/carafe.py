@@ -199,7 +199,6 @@ def _store_pixels(
     """Channels last, a block goes from registers to the output."""
     phases, phase = sch.split(phase, [None, sizes.block_phases])
     sum_loops = place(sch, "sums", phases, 4)
-    sch.set_scope("sums", 0, "local")
 
     def finish() -> None:
         _multiply(sch, *sum_loops)
@@ -213,7 +212,7 @@ def _store_rows(
     sch: s_tir.Schedule, sizes: _Sizes, block: Any, lane: Any, down: Any, across: Any
 ) -> Callable[[], None]:
     """Channels first, a row of blocks waits in L1 to be written out a channel at a time."""
-    registers = sch.cache_write("sums", 0, "local")
+    registers = sch.cache_write("sums", 0, "global")
     sch.compute_at(registers, block, preserve_unit_loops=True)
     *_, phase, row_lane = sch.get_loops(registers)
     phases, phase = sch.split(phase, [None, sizes.block_phases])

@@ -277,7 +277,6 @@ def _multiply(sch: s_tir.Schedule, job: Any, sizes: Sizes) -> tuple[Any, Callabl
     product_vector, product_lane = sch.split(product_slot, [None, sizes.width])
     c, unrolled = sch.split(c, [None, largest_divisor(sizes.step_channels, 4)])
     sch.reorder(k, c, unrolled, product_row, product_vector, product_lane)
-    sch.set_scope("products", 0, "local")
     # Rows of an odd number of cache lines, so that a column of sums spreads over L1's sets.
     line = 64 // sizes.itemsize
     sch.storage_align("sums", 0, axis=1, factor=2 * line, offset=line)

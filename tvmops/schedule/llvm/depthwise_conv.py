@@ -155,7 +155,6 @@ def _apply(stages: Stages, problem: Depthwise, cpu: Cpu, config: Config) -> s_ti
     job, innermost = block[0], block[-1]
     sum_i, sum_lane, *taps, load = place(sch, "sums", innermost, 3 + rank)
     sch.reorder(*taps, load, sum_i, sum_lane)
-    sch.set_scope("sums", 0, "local")
     copy = place(sch, "window", job, rank + 1) if sizes.copy_input else []
     sch.parallel(job)
     sch.unroll(sum_i)

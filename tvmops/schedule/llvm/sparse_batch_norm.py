@@ -107,7 +107,6 @@ def _apply(stages: Stages, problem: shared.Problem, cpu: Cpu, config: Config) ->
         sch.reorder(step, block, squared, lane)
         block_squared, block_lane, r = place(sch, "blocks", block, 3)
         sch.reorder(r, block_squared, block_lane)
-        sch.set_scope("blocks", 0, "local")
         sch.parallel(job)
         for loop in (squared, block_squared):
             sch.unroll(loop)
