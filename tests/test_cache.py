@@ -83,6 +83,13 @@ def test_a_hundred_image_sizes_take_three_builds_and_then_none(restart):
         assert len(builds) == expected_builds
 
 
+def test_a_new_row_count_builds_nothing(restart):
+    builds = restart()
+    for rows in (100, 101, 0, 102):
+        ops.sparse_batch_norm(np.ones((rows, 2), "float32"), None, None, None, None, training=True)
+    assert len(builds) == 1
+
+
 def test_needs_neither_torch_nor_a_toolchain(tmp_path):
     code = """
         import numpy as np

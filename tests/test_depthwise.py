@@ -5,13 +5,23 @@ import pytest
 import torch
 import tvm
 import tvm.topi.testing
-from harness import check, check_with_any_knobs, execute, inputs_for, run, target_of, unwritten
+from harness import (
+    AVX2,
+    check,
+    check_with_any_knobs,
+    execute,
+    inputs_for,
+    run,
+    target_of,
+    unwritten,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tvm import te
 
 import tvmops
 from tvmops import ops
+from tvmops._table import OPERATORS
 from tvmops.testing._arrays import TOLERANCE, assert_close
 from tvmops.testing.depthwise_conv import workload
 
@@ -143,6 +153,19 @@ def test_a_weight_that_could_be_in_either_layout_is_refused():
     data, weight = te.placeholder((1, 8, 8, 3)), te.placeholder((3, 1, 3, 3))
     with pytest.raises(ValueError, match=r"^kernel_layout: .*could be either"):
         tvmops.compute.depthwise_conv2d_nhwc(data, weight, 1, 0, 1)
+    topis = te.placeholder((3, 3, 3, 1))
+    assert list(map(int, tvmops.compute.depthwise_conv2d_nhwc(data, topis, 1, 0, 1).shape)) == [
+        1,
+        6,
+        6,
+        3,
+    ]
+
+
+def test_a_wide_dilation_is_not_copied():
+    operator = OPERATORS["depthwise_conv2d_nchw"]
+    problem = operator.problem(operator.workload(channels=2048, size=65, dilation=36))
+    assert operator.scheduler(AVX2).default(problem)["copy_input"] == 0
 
 
 @pytest.mark.parametrize(

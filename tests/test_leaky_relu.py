@@ -55,6 +55,15 @@ def test_out_may_be_any_view(convert, source, target):
     np.testing.assert_array_equal(memory, expected)
 
 
+def test_channels_last_memory_stays_so():
+    x = torch.tensor(X).contiguous(memory_format=torch.channels_last)
+    result = ops.leaky_relu(x, 0.5)
+    assert ops.leaky_relu(x, 0.5, out=x) is x
+    for tensor in (result, x):
+        assert tensor.is_contiguous(memory_format=torch.channels_last)
+        np.testing.assert_array_equal(tensor.numpy(), pytorchs(X, 0.5))
+
+
 def test_in_place_on_a_tvm_tensor():
     x = tvm.runtime.tensor(X)
     ops.leaky_relu(x, 0.5, out=x)

@@ -127,6 +127,14 @@ def test_a_threads_scratch_is_small_whatever_the_size(op):
         assert sum(4 * math.prod(map(int, buffer.shape)) for buffer in buffers) < 2**20
 
 
+def test_an_open_size_past_the_limit_is_refused():
+    call = workload("NCHW", channels=1, size=(1, 2**24 + 1), kernel=1, stride=2**20, mask=False)
+    module = _build.lower(OPERATORS[call.op].any_size(call), tvmops.host_target())
+    arrays = [*(np.zeros(spec.shape, "float32") for spec in call.tensors), unwritten((1, 1, 1, 17))]
+    with pytest.raises(ValueError, match="data: expected sides from 1 to 16777216"):
+        execute("llvm", module, arrays)
+
+
 def test_an_empty_batch_builds_and_runs(kind):
     call = workload("NHWC", channels=4, size=3, batch=0)
     arrays = [*inputs_for(call), unwritten((0, 3, 3, 4))]

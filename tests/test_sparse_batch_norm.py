@@ -5,10 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from harness import check_with_any_knobs, run_all, sample_for
+from harness import check_with_any_knobs, execute, run_all, sample_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tvm import te, topi
 
+import tvmops
 from tvmops import ops
 from tvmops._workload import TensorSpec
 from tvmops.testing._arrays import assert_close
@@ -98,6 +100,22 @@ def test_ops_update_strided_float32_statistics_of_float16_values_at_any_row_coun
         result = ops.sparse_batch_norm(values, weight, bias, *running.T, training=True)
         for actual, right in zip((result, *running.T), expected, strict=True):
             assert_close(actual, right)
+
+
+def test_parameters_that_are_also_the_running_statistics_are_read_first():
+    zero, one = np.zeros(1, "float32"), np.ones(1, "float32")
+    result = ops.sparse_batch_norm(column([1, 3]), one, zero, zero, one, training=True, eps=0)
+    assert result.ravel().tolist() == [-1, 1]
+    assert (zero.item(), one.item()) == pytest.approx((0.2, 1.1))
+
+
+def test_the_values_alone_may_be_scheduled():
+    values, half = te.placeholder((2, 1)), te.placeholder((1,), "float16")
+    running = topi.cast(half, "float32")
+    fcompute, fschedule = tvmops.dispatch("llvm", OP)
+    out, *_ = fcompute(values, None, None, running, running, training=True, eps=0)
+    arrays = [column([1, 3]), np.ones(1, "float16"), column([0, 0])]
+    assert execute("llvm", fschedule([out]), arrays)[0][-1].ravel().tolist() == [-1, 1]
 
 
 def test_no_parameters_at_all():

@@ -36,7 +36,7 @@ def _suite(name: str, slope: float | None, also_tuned: tuple[str, ...]) -> Suite
         for k, c in _SIZES
     )
     contenders = (
-        *ours(_tvmops)[:2],
+        ours(_tvmops)[0],
         Contender("PyTorch", _pytorch, "peer", ("torch",), devices=ANY_DEVICE),
     )
     return Suite(name, "sparse_batch_norm", "sparse_batch_norm", list, rows, contenders, also_tuned)

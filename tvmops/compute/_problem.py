@@ -76,6 +76,8 @@ class Definition:
     describe: Callable[..., Problem]
     axes: Mapping[str, Sequence[str | None]]
     """For each operand, names for the extents that may be left open until run time."""
+    always_open: bool
+    """Whether those extents change so often that no one size deserves a kernel of its own."""
 
     @property
     def name(self) -> str:
@@ -89,8 +91,9 @@ def define(
     compute: Callable[..., Any],
     describe: Callable[..., Problem],
     axes: Mapping[str, Sequence[str | None]],
+    always_open: bool = False,
 ) -> None:
-    DEFINITIONS[compute] = Definition(compute, describe, axes)
+    DEFINITIONS[compute] = Definition(compute, describe, axes, always_open)
 
 
 def open_axes(layout: str, prefix: str = "") -> tuple[str | None, ...]:
@@ -100,6 +103,11 @@ def open_axes(layout: str, prefix: str = "") -> tuple[str | None, ...]:
 
 def accumulator_type(*dtypes: str) -> str:
     return "float64" if "float64" in dtypes else "float32"
+
+
+def narrowed(value: Any, dtype: str) -> Any:
+    """Straight from float64 to 16 bits, LLVM calls a helper whose convention TVM's copy breaks."""
+    return (value if dtype == "float64" else value.astype("float32")).astype(dtype)
 
 
 def arrange(layout: str, **axes: _Item) -> tuple[_Item, ...]:

@@ -28,6 +28,7 @@ from tvmops.compute._problem import (
     by_axis,
     call_attrs,
     define,
+    narrowed,
     open_axes,
 )
 from tvmops.compute._window import Window, slide
@@ -294,7 +295,7 @@ def _convolve(layout: str, **arguments: Any) -> te.Tensor:
         value = sums(*index)
         if bias is not None:
             value += bias(by_axis(layout, index)["C"]).astype(real)
-        return value.astype(problem.out_dtype)
+        return narrowed(value, problem.out_dtype)
 
     attrs = call_attrs(problem.name, arguments, operands)
     return te.compute(problem.out_shape, finish, name=problem.name, attrs=attrs)

@@ -24,6 +24,7 @@ from tvmops.compute._problem import (
     accumulator_type,
     call_attrs,
     define,
+    narrowed,
     open_axes,
 )
 from tvmops.compute._window import Window, slide
@@ -132,7 +133,9 @@ def describe(
     filter_shape = check.tensor_shape(filter_name, Filter, "OI" + "DHW"[5 - len(layout) :])
     check.fixed(filter_name, filter_shape, **{f"axis_{i}": e for i, e in enumerate(filter_shape)})
 
-    allowed = ["HWOI", "OIHW"] if kernel_layout is None else [kernel_layout]
+    allowed = [kernel_layout or "HWOI"]
+    if kernel_layout is None and filter_shape[1] == 1:
+        allowed.append("OIHW")
     readings = {each: _read_filter(each, filter_shape, channels) for each in allowed}
     fitting = {each: reading for each, reading in readings.items() if reading}
     if not fitting:
@@ -272,7 +275,7 @@ def _convolve(compute: Any, **arguments: Any) -> te.Tensor:
         value = sums(*index)
         if bias is not None:
             value += bias(problem.parts(index)[1]).astype(problem.accumulator)
-        return value.astype(problem.out_dtype)
+        return narrowed(value, problem.out_dtype)
 
     attrs = call_attrs(problem.name, arguments, ("Input", "Filter", "bias"))
     return te.compute(problem.out_shape, finish, name=problem.name, attrs=attrs)

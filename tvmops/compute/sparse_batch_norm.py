@@ -18,7 +18,7 @@ from tvm import te, tirx
 from tvmops import _checks as check
 from tvmops._checks import Extent, Shaped
 from tvmops._workload import TensorSpec
-from tvmops.compute._problem import accumulator_type, call_attrs, define
+from tvmops.compute._problem import accumulator_type, call_attrs, define, narrowed
 
 WIDE = "float64"
 OPERANDS = ("values", "weight", "bias", "running_mean", "running_var", "statistics")
@@ -151,7 +151,7 @@ class BatchNorm:
         new = moments.mean if output == 1 else moments.squares / divisor
         old, momentum = running.astype(WIDE), tirx.const(self.momentum, WIDE)
         blend = (1 - momentum) * old + momentum * new
-        return tirx.Select(moments.rows >= output, blend, old).astype(self.running_dtype)
+        return narrowed(tirx.Select(moments.rows >= output, blend, old), str(self.running_dtype))
 
 
 def describe_statistics(values: Shaped, *, data_format: str = "NDHWC") -> Statistics:
@@ -287,5 +287,5 @@ def _moments(values: te.Tensor) -> Callable[..., Moments]:
 
 
 _ROWS = {"values": ("rows",)}
-define(sparse_batch_norm, describe, _ROWS)
-define(sparse_batch_norm_statistics, describe_statistics, _ROWS)
+define(sparse_batch_norm, describe, _ROWS, always_open=True)
+define(sparse_batch_norm_statistics, describe_statistics, _ROWS, always_open=True)

@@ -74,17 +74,30 @@ class Kind:
         tensor = tvm.runtime.empty(tuple(shape), dtype, tvm.device(*self.device(like)))
         return tensor, tensor
 
-    def writable(self, array: Any, inputs: Sequence[Any]) -> tuple[Any, Callable[[], Any]]:
-        """Somewhere for a kernel that reads `inputs` to write, and what then puts it in `array`."""
+    def writable(
+        self, array: Any, own: Any, others: Sequence[Any]
+    ) -> tuple[Any, Callable[[], Any]]:
+        """Somewhere for a kernel to write, and what then puts that in `array`.
+
+        The kernel reads `own` element by element as it writes, and `others` at any time.
+        """
         if self.device(array) == CPU and self.dtype(array) != "bfloat16" and not _is_tvm(array):
-            return _NUMPY.writable(np.from_dlpack(array), inputs)
+            return _NUMPY.writable(np.from_dlpack(array), own, others)
         tensor = self._tensor(array)
         if not tensor.is_contiguous():
             raise UnusableError("expected a contiguous tensor, got a strided one")
-        if self.readable(array) is tensor and not _overlaps(tensor, inputs):
+        aligned = self.device(array) == CPU or tensor.data_ptr() % VECTOR_BYTES == 0
+        if aligned and not _overlaps(tensor, own, others):
             return tensor, _nothing
         spare = self.empty(tensor.shape, str(tensor.dtype), array)[0]
         return spare, lambda: spare.copyto(tensor)
+
+    def memory_order(self, array: Any) -> list[int] | None:
+        """The axes from the outermost in memory to the innermost, unless they already are."""
+        return None
+
+    def permuted(self, array: Any, axes: Sequence[int]) -> Any:
+        raise NotImplementedError("only a kind that has a `memory_order` is asked to")
 
     def stream(self, like: Any) -> int:
         return int(tvm_ffi.get_raw_stream(tvm.device(*self.device(like))) or 0)
@@ -128,14 +141,16 @@ class _NumPy(Kind):
             return _exported(array.view(np.uint16))._create_view(array.shape, "bfloat16")
         return array if flags.writeable else _exported(array)
 
-    def writable(self, array: Any, inputs: Sequence[Any]) -> tuple[Any, Callable[[], Any]]:
+    def writable(
+        self, array: Any, own: Any, others: Sequence[Any]
+    ) -> tuple[Any, Callable[[], Any]]:
         flags = array.flags
         if not flags.writeable:
             raise UnusableError("expected an array that can be written, got a read-only one")
         if (
             flags.c_contiguous
             and flags.aligned
-            and not _overlaps(direct := self.readable(array), inputs)
+            and not _overlaps(direct := self.readable(array), own, others)
         ):
             return direct, _nothing
         spare, writable = self.empty(array.shape, str(array.dtype), array)
@@ -147,6 +162,12 @@ class _NumPy(Kind):
         start = -_address(memory) % _ALIGNMENT
         array = np.ndarray(shape, element, memory, start)
         return array, self.readable(array) if dtype == "bfloat16" else array
+
+    def memory_order(self, array: Any) -> list[int] | None:
+        return None if array.flags.c_contiguous else _descending(array.strides)
+
+    def permuted(self, array: Any, axes: Sequence[int]) -> Any:
+        return array.transpose(axes)
 
     def copy(self, array: Any) -> Any:
         return np.array(array, order="C")
@@ -193,9 +214,11 @@ class _Torch(Kind):
         tensor = like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
         return tensor, tensor
 
-    def writable(self, array: Any, inputs: Sequence[Any]) -> tuple[Any, Callable[[], Any]]:
+    def writable(
+        self, array: Any, own: Any, others: Sequence[Any]
+    ) -> tuple[Any, Callable[[], Any]]:
         direct = self.readable(array)
-        if direct.data_ptr() == array.data_ptr() and not _overlaps(direct, inputs):
+        if direct.data_ptr() == array.data_ptr() and not _overlaps(direct, own, others):
             # So that autograd notices if it had saved the old values.
             return direct, lambda: sys.modules["torch"].autograd.graph.increment_version(array)
         spare = direct.new_empty(direct.shape)
@@ -204,11 +227,21 @@ class _Torch(Kind):
     def stream(self, like: Any) -> int:
         return int(sys.modules["torch"].cuda.current_stream(like.device).cuda_stream)
 
+    def memory_order(self, array: Any) -> list[int] | None:
+        return None if array.is_contiguous() else _descending(array.stride())
+
+    def permuted(self, array: Any, axes: Sequence[int]) -> Any:
+        return array.detach().permute(axes)
+
     def copy(self, array: Any) -> Any:
         return self.readable(array).clone()
 
     def result(self, array: Any, like: Any) -> Any:
         return array
+
+
+def _descending(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
 def _nothing() -> None:
@@ -219,16 +252,18 @@ def _is_tvm(array: Any) -> bool:
     return isinstance(array, tvm_ffi.Tensor)
 
 
-def _overlaps(output: Any, others: Sequence[Any]) -> bool:
-    """Kernels can write an element over the one it came from, but not over its neighbour."""
-    for other in others:
-        if type(output) is type(other) is np.ndarray and not np.may_share_memory(output, other):
-            continue
-        if other is not output:
-            (start, stop), (other_start, other_stop) = ours, theirs = _span(output), _span(other)
-            if ours != theirs and start < other_stop and other_start < stop:
-                return True
-    return False
+def _overlaps(output: Any, own: Any, others: Sequence[Any]) -> bool:
+    """Kernels can write an element over the one it came from, but over nothing else."""
+    if own is not output and _share_memory(output, own) and _span(output) != _span(own):
+        return True
+    return any(_share_memory(output, other) for other in others)
+
+
+def _share_memory(a: Any, b: Any) -> bool:
+    if type(a) is type(b) is np.ndarray:
+        return np.may_share_memory(a, b)
+    (start, stop), (other_start, other_stop) = _span(a), _span(b)
+    return start < other_stop and other_start < stop
 
 
 def _span(array: Any) -> tuple[int, int]:

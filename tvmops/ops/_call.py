@@ -85,7 +85,9 @@ def _launch(plan: _Plan, arrays: dict[str, Any], into: Sequence[str | None]) -> 
             if name is None:
                 made, writable = kinds[first].empty(spec.shape, spec.dtype, arrays[first])
             else:
-                writable, finish = kinds[name].writable(arrays[name], arguments)
+                own = plan.order.index(name) if name in plan.order else 0
+                others = arguments[:own] + arguments[own + 1 :]
+                writable, finish = kinds[name].writable(arrays[name], arguments[own], others)
                 updated.append(finish)
             arguments.append(writable)
     except UnusableError as error:

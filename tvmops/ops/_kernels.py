@@ -1,7 +1,8 @@
 """Which kernel serves a call, and compiling it on first use.
 
 The first sizes that a layer sees get kernels of their own, as does any size with a tuning record.
-After that, one kernel with run-time batch and image sizes serves all the rest.
+After that, one kernel with run-time batch and image sizes serves all the rest. An operator whose
+size changes at every call has only that one.
 """
 
 from __future__ import annotations
@@ -46,7 +47,9 @@ def kernel_for(workload: Workload, target: Target, prepacked: bool) -> Kernel:
 
     own, shared = key(workload, tuned), key(general, None)
     with _lock:
-        if SIZED_KERNELS and (tuned or own in _loaded or cache.holds(own)):
+        if operator.definition.always_open or not SIZED_KERNELS:
+            sized = False
+        elif tuned or own in _loaded or cache.holds(own):
             sized = True
         else:
             sized = not (

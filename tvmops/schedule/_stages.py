@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from tvmops import _checks as check
 from tvmops._checks import Extent
-from tvmops.compute._problem import read_call
+from tvmops.compute._problem import narrowed, read_call
 from tvmops.schedule import _graph as graph
 from tvmops.schedule._graph import cast_index
 from tvmops.schedule._interior import split_off_interiors
@@ -82,13 +83,17 @@ class Stages:
         named = tuple(self.extent("extent", extent) for extent in extents)
         return Jobs(self.extent("jobs", math.prod(named)), named)
 
+    def require(self, condition: Any, message: str) -> None:
+        """Makes the function raise a ValueError when it runs, unless `condition` holds."""
+        self._conditions.append((condition, message))
+
     def require_shapes(self, shapes: dict[str, tuple[Extent, ...]]) -> None:
         """Makes the function check, when it runs, the extents that could not be checked before."""
         for key, operand in self.operands().items():
             for axis, (given, expected) in enumerate(zip(operand.shape, shapes[key], strict=True)):
                 if not check.is_static(given, expected) and given is not expected:
                     message = f"{key}: expected the extent {expected} on axis {axis}"
-                    self._conditions.append((tirx.EQ(*map(cast_index, (given, expected))), message))
+                    self.require(tirx.EQ(*map(cast_index, (given, expected))), message)
 
     def read(self, operand: str, shape: Sequence[Extent] | None = None) -> te.Tensor:
         """An operand, reshaped to `shape`."""
@@ -138,7 +143,7 @@ class Stages:
                 moved = [(a, i) for a, i, e in zip(at, axes, own, strict=True) if str(e) != "1"]
                 if not all(tvm.sym.Analyzer().can_prove_equal(cast_index(a), i) for a, i in moved):
                     raise _not_element_wise(self._out)
-                return value.astype(str(self._result.dtype))
+                return narrowed(value, str(self._result.dtype))
 
             where = dict(zip(axes, reshaped(place, shape, own), strict=True))
             result = graph.substitute(self._inline(self._out, axes, load), where)
@@ -173,6 +178,10 @@ class Stages:
         """The stages made so far, as plain loops."""
         views = [view for view, _ in self._views]
         function = te.create_prim_func([*views, *self._bound])
+        # A stage that no requested result needs has been dropped.
+        names: set[str] = set()
+        tvm_ffi.structural_walk(function.body, (s_tir.SBlock, lambda b: names.add(b.name_hint)))
+        self.plain = [name for name in self.plain if name in names]
         return s_tir.Schedule(function, error_render_level="fast")
 
     def function(

@@ -20,7 +20,7 @@ from tvm import s_tir, te, tirx
 
 from tvmops._gpu import Gpu
 from tvmops.compute.deformable_conv2d import Corner, Deformable
-from tvmops.schedule._deformable import corner_table
+from tvmops.schedule._deformable import corner_table, require_exact_coordinates
 from tvmops.schedule._knobs import Config
 from tvmops.schedule._stages import Element, Stages
 from tvmops.schedule._template import Template
@@ -215,6 +215,7 @@ class _Tiled:
 
 def _apply(stages: Stages, problem: Deformable, gpu: Gpu, config: Config) -> s_tir.Schedule:
     sizes = Sizes(problem, **config)
+    require_exact_coordinates(stages, problem)
     tiled = _Tiled(stages, problem, sizes)
     tiled.write()
     sch = stages.schedule()

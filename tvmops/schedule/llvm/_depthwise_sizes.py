@@ -102,7 +102,10 @@ def default(problem: Depthwise, cpu: Cpu) -> Config:
     config |= _block(problem, cpu)
     if config["copy_input"]:
         config |= _tile(problem, cpu, config, sides)
-        if knobs.conflict(config) is None:
+        sizes = Sizes.of(problem, cpu, config)
+        # A large dilation can make the window bigger than all that its taps read.
+        reads = math.prod(sizes.tile) * math.prod(problem.window.kernel)
+        if knobs.conflict(config) is None and math.prod(sizes.window) <= reads:
             return config
     rows = math.prod(sides[:-1]) * (problem.batch if is_sized(problem) else 1)
     blocks = Sizes.of(problem, cpu, config).channels.count

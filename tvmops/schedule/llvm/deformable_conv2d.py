@@ -23,7 +23,7 @@ from tvm import s_tir, te, tirx
 
 from tvmops._target import Cpu
 from tvmops.compute.deformable_conv2d import Corner, Deformable
-from tvmops.schedule._deformable import corner_table
+from tvmops.schedule._deformable import corner_table, require_exact_coordinates
 from tvmops.schedule._interior import mark_interior
 from tvmops.schedule._knobs import Config
 from tvmops.schedule._stages import Element, Stages
@@ -229,6 +229,7 @@ class _Tiled:
 
 def _apply(stages: Stages, problem: Deformable, cpu: Cpu, config: Config) -> s_tir.Schedule:
     sizes = Sizes.of(problem, cpu, config)
+    require_exact_coordinates(stages, problem)
     tiled = _Tiled(stages, problem, sizes)
     tiled.write()
     sch = stages.schedule()
