@@ -29,9 +29,7 @@ def _space(problem: shared.Problem, cpu: Cpu) -> Space:
 
 
 def _default(problem: shared.Problem, cpu: Cpu) -> Config:
-    """A block's rows should be a few pages at most, or the hardware stops fetching ahead."""
-    rows = max(r for r in (4, 8, 16, 32) if r == 4 or r * problem.channels <= 1024)
-    return {"block_rows": rows, "block_vectors": 2}
+    return {"block_rows": 32, "block_vectors": 2}
 
 
 @dataclass
