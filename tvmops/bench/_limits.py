@@ -17,9 +17,18 @@ from tvmops.bench._contestant import GPU_BURST, finishing
 _SECONDS = 0.15
 
 
-@functools.cache
+_fma_rates: list[float] = []
+
+
 def fma_peak() -> float:
-    """FLOP/s in float32, with every core adding into registers."""
+    """FLOP/s in float32. Each call measures anew and gives the best so far, as a busy moment on a
+    shared machine is no limit."""
+    _fma_rates.append(_fma_rate())
+    return max(_fma_rates)
+
+
+def _fma_rate() -> float:
+    """With every core adding into registers."""
     cpu = cpu_of(host_target())
     lanes, vectors, depth, rounds = cpu.lanes("float32"), cpu.registers * 3 // 4, 64, 8000
     x = te.placeholder((vectors // 2, depth), name="x")

@@ -135,7 +135,7 @@ def _block(problem: Depthwise, cpu: Cpu) -> Config:
     lanes = cpu.lanes(problem.accumulator)
     sides = _out_size(problem)[-1:] if is_sized(problem) else _USUAL_SIDES
 
-    volume = problem.rank == 3 and _small_kernel(problem) and max(sides) > 16
+    volume = problem.layout == "NDHWC" and _small_kernel(problem) and max(sides) > 16
 
     def cycles(block: tuple[Row, int]) -> float:
         row, vectors = block
