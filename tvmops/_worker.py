@@ -46,7 +46,7 @@ class Worker:
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
-        self.start()
+        self._start()
         assert self._child is not None
         process, connection = self._child
         try:
@@ -71,7 +71,7 @@ class Worker:
             child[0].wait()
             child[1].close()
 
-    def start(self) -> None:
+    def _start(self) -> None:
         if self._child is not None:
             return
         ours, theirs = socket.socketpair()

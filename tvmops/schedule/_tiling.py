@@ -25,7 +25,7 @@ class Jobs:
     def __call__(self, job: Any) -> list[Any]:
         digits = []
         for extent in reversed(self.extents[1:]):
-            # Flooring by a variable nests sign corrections, which TVM takes minutes to compile.
+            # Flooring by a variable nests sign corrections, which TVM is very slow to compile.
             div, mod = (
                 (te.floordiv, te.floormod) if is_static(extent) else (te.truncdiv, te.truncmod)
             )
@@ -111,6 +111,10 @@ def inside(index: Any, extent: Extent) -> Any:
 
 def at_least(value: Extent, least: int) -> Extent:
     return max(value, least) if is_static(value) else te.max(value, least)
+
+
+def fuse(sch: s_tir.Schedule, loops: Sequence[Any]) -> Any:
+    return sch.fuse(*loops) if len(loops) > 1 else loops[0]
 
 
 def variable(sch: s_tir.Schedule, loop: Any) -> Any:

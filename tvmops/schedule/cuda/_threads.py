@@ -14,11 +14,11 @@ from tvmops._checks import Extent
 from tvmops._gpu import VECTOR_BYTES, default_target, gpu_of
 from tvmops.schedule._stages import Stages
 from tvmops.schedule._template import Backend
-from tvmops.schedule._tiling import ceil_div, divisors, spatial_loops
+from tvmops.schedule._tiling import ceil_div, divisors, fuse, spatial_loops
 
 # What a kernel may declare statically, on every architecture.
 MAX_SHARED_BYTES = 48 * 1024
-PLAIN_THREADS = 256
+_PLAIN_THREADS = 256
 BLOCK_SIZES = (64, 128, 256, 512)
 _UNROLLED_TURNS = 4
 _RESIDENT = "tirx.launch_bounds_min_blocks_per_sm"
@@ -39,13 +39,9 @@ class Grid:
         return block * self._threads + thread < self._jobs.count
 
 
-def fuse(sch: s_tir.Schedule, loops: Sequence[Any]) -> Any:
-    return sch.fuse(*loops) if len(loops) > 1 else loops[0]
-
-
-def spread(sch: s_tir.Schedule, loops: Sequence[Any], threads: int = PLAIN_THREADS) -> None:
+def spread(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
     """One thread for each point of `loops`. Only a grid's x axis may pass 65,535, so all use it."""
-    block, thread = sch.split(fuse(sch, loops), [None, threads])
+    block, thread = sch.split(fuse(sch, loops), [None, _PLAIN_THREADS])
     bind(sch, block, thread)
 
 

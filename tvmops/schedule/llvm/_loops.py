@@ -10,7 +10,7 @@ from tvm import s_tir, tirx
 
 from tvmops._target import cpu_of, host_target
 from tvmops.schedule._template import Backend
-from tvmops.schedule._tiling import spatial_loops
+from tvmops.schedule._tiling import fuse, spatial_loops
 
 # Up to here, a stage is over before other threads could be woken.
 _SERIAL_ELEMENTS = 2048
@@ -32,7 +32,7 @@ def vectorize(sch: s_tir.Schedule, loop: Any, lanes: int, unroll: int = 4) -> No
 
 
 def parallel(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
-    sch.parallel(sch.fuse(*loops) if len(loops) > 1 else loops[0])
+    sch.parallel(fuse(sch, loops))
 
 
 def schedule_plain(sch: s_tir.Schedule, name: str) -> None:
