@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tvm
 from hypothesis import strategies as st
 from tvm import te
@@ -101,6 +102,18 @@ def check_with_any_knobs(kind, workload, data):
     knobs = {knob: st.sampled_from(values) for knob, values in space.choices.items()}
     legal = st.fixed_dictionaries(knobs).filter(lambda config: space.conflict(config) is None)
     check(kind, workload, data.draw(legal))
+
+
+def carafe_data():
+    """mmcv's tensors for kernel 5, 4 groups and scale 2."""
+    folder = ROOT.parent / "shared" / "data" / "carafe"
+    if not folder.is_dir():
+        pytest.skip("mmcv's CARAFE tensors are not beside the checkout")
+    sides = {"feat": 3, "feat_grad": 3, "mask": 6, "mask_grad": 6, "output": 6}
+    return {
+        name: np.fromfile(folder / f"carafe_{name}.bin", "<f4").reshape(2, -1, side, side)
+        for name, side in sides.items()
+    }
 
 
 def python_command(code):

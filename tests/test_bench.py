@@ -45,7 +45,7 @@ def test_a_wrong_output_is_not_timed():
     inputs = inputs_for(call)
     other = dataclasses.replace(call, kwargs=call.kwargs | {"border": "topi"})
     with pytest.raises(AssertionError, match="Mismatched"):
-        _contestant.prepare("deformable", "tvmops", call, inputs, reference(other, inputs), "cpu")
+        _contestant.prepare("deformable", "tvmops", call, inputs, [reference(other, inputs)], "cpu")
 
 
 def test_every_row_is_a_legal_workload_with_its_own_label():

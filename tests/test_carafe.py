@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, check_with_any_knobs, inputs_for, reference, run
+from harness import carafe_data, check_with_any_knobs, inputs_for, reference, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +12,6 @@ from tvmops._suites.carafe import unfold_form
 from tvmops.testing._arrays import assert_close
 from tvmops.testing.carafe import workload
 
-MMCV = ROOT.parent / "shared" / "data" / "carafe"
 both_layouts = pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 
 
@@ -20,14 +19,10 @@ def laid_out(layout, array):
     return array if layout == "NCHW" else np.moveaxis(array, 1, -1)
 
 
-@pytest.mark.skipif(
-    not MMCV.exists(), reason="mmcv's reference tensors are not beside the checkout"
-)
 @both_layouts
 def test_mmcvs_tensors(kind, layout):
     features, masks, expected = (
-        laid_out(layout, np.fromfile(MMCV / f"carafe_{name}.bin", "<f4").reshape(2, -1, side, side))
-        for name, side in (("feat", 3), ("mask", 6), ("output", 6))
+        laid_out(layout, carafe_data()[n]) for n in ("feat", "mask", "output")
     )
     call = workload(layout, channels=64, size=3, batch=2, groups=4)
     for result in (run(kind, call, [features, masks]), reference(call, [features, masks])):

@@ -21,6 +21,7 @@ from tvmops.schedule import cuda, llvm
 from tvmops.schedule._template import Schedule, Scheduler
 from tvmops.testing import carafe, deformable_conv2d, depthwise_conv, leaky_relu, sparse_batch_norm
 from tvmops.testing._arrays import Array
+from tvmops.testing._gradient import grad_inputs
 from tvmops.testing.leaky_relu import expected
 
 _BACKENDS = {"llvm": llvm, "cuda": cuda}
@@ -70,31 +71,49 @@ class Operator:
         return Scheduler(self.definition, self.schedules[target.kind.name]._template, target)
 
 
+def _implementations(name: str) -> tuple[dict[str, Schedule], Callable[..., list[Array]]]:
+    schedules = {kind: getattr(backend, f"schedule_{name}") for kind, backend in _BACKENDS.items()}
+    return schedules, functools.partial(expected, getattr(testing, f"{name}_python"))
+
+
 def _entry(name: str, examples: ModuleType, *variant: str) -> Operator:
-    return Operator(
-        name,
-        {kind: getattr(backend, f"schedule_{name}") for kind, backend in _BACKENDS.items()},
-        functools.partial(expected, getattr(testing, f"{name}_python")),
-        functools.partial(examples.workload, *variant),
-        examples.inputs,
-        examples.AWKWARD,
-    )
+    workload = functools.partial(examples.workload, *variant)
+    return Operator(name, *_implementations(name), workload, examples.inputs, examples.AWKWARD)
 
 
+def _gradient(forward: Operator) -> Operator:
+    name = f"{forward.name}_grad"
+
+    def workload(**sizes: Any) -> Workload:
+        call = forward.workload(**sizes)
+        problem = forward.problem(call)
+        grad = TensorSpec(problem.out_shape, problem.out_dtype)
+        return Workload(name, (grad, *call.args), call.kwargs)
+
+    workload.__signature__ = inspect.signature(forward.workload)  # type: ignore[attr-defined]
+    inputs = functools.partial(grad_inputs, forward.inputs)
+    return Operator(name, *_implementations(name), workload, inputs, forward.awkward)
+
+
+_FORWARD = (
+    _entry("deformable_conv2d_nchw", deformable_conv2d, "NCHW"),
+    _entry("deformable_conv2d_nhwc", deformable_conv2d, "NHWC"),
+    _entry("carafe_nchw", carafe, "NCHW"),
+    _entry("carafe_nhwc", carafe, "NHWC"),
+    _entry("depthwise_conv2d_nchw", depthwise_conv, "NCHW"),
+    _entry("depthwise_conv2d_nhwc", depthwise_conv, "NHWC"),
+    _entry("depthwise_conv3d_ncdhw", depthwise_conv, "NCDHW"),
+    _entry("depthwise_conv3d_ndhwc", depthwise_conv, "NDHWC"),
+    _entry("leaky_relu", leaky_relu),
+    _entry("sparse_batch_norm", sparse_batch_norm, "sparse_batch_norm"),
+)
+_FOR_MERGING = ("sparse_batch_norm_statistics", "sparse_batch_norm_grad_sums")
 OPERATORS = {
     entry.name: entry
     for entry in (
-        _entry("deformable_conv2d_nchw", deformable_conv2d, "NCHW"),
-        _entry("deformable_conv2d_nhwc", deformable_conv2d, "NHWC"),
-        _entry("carafe_nchw", carafe, "NCHW"),
-        _entry("carafe_nhwc", carafe, "NHWC"),
-        _entry("depthwise_conv2d_nchw", depthwise_conv, "NCHW"),
-        _entry("depthwise_conv2d_nhwc", depthwise_conv, "NHWC"),
-        _entry("depthwise_conv3d_ncdhw", depthwise_conv, "NCDHW"),
-        _entry("depthwise_conv3d_ndhwc", depthwise_conv, "NDHWC"),
-        _entry("leaky_relu", leaky_relu),
-        _entry("sparse_batch_norm", sparse_batch_norm, "sparse_batch_norm"),
-        _entry("sparse_batch_norm_statistics", sparse_batch_norm, "sparse_batch_norm_statistics"),
+        *_FORWARD,
+        *map(_gradient, _FORWARD),
+        *(_entry(name, sparse_batch_norm, name) for name in _FOR_MERGING),
     )
 }
 

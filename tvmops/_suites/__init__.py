@@ -15,5 +15,10 @@ SUITES = {
         leaky_relu.SUITE,
         sparse_batch_norm.SUITE,
         sparse_batch_norm.SUITE_LEAKY,
+        deformable.TRAINING,
+        carafe.TRAINING,
+        *depthwise.TRAINING,
+        leaky_relu.TRAINING,
+        *sparse_batch_norm.TRAINING,
     )
 }

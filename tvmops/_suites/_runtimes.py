@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,18 +93,40 @@ def _openvino(make: MakeModel, workload: Workload, arrays: list[Array], _: str) 
     return [run(False), run(True)]
 
 
-def torch_runs(function: Callable[..., Any], arrays: Sequence[Array], device: str) -> list[Run]:
-    """`function` on the arrays as they are, and in channels-last memory."""
+def torch_runs(
+    function: Callable[..., Any],
+    arrays: Sequence[Array],
+    device: str,
+    grad: Array | None = None,
+    learnt: int | None = None,
+) -> list[Run]:
+    """`function` on the arrays as they are, and in channels-last memory.
+
+    Given `grad`, it goes on to the gradients of the first `learnt` arrays, by default all.
+    """
     import torch
 
     torch.set_num_threads(thread_count())
-    torch.set_grad_enabled(False)
+    torch.set_grad_enabled(grad is not None)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    plain = [torch.from_numpy(array).to(device, copy=True) for array in arrays]
+    given = [*arrays, *([] if grad is None else [grad])]
+    plain = [torch.from_numpy(array).to(device, copy=True) for array in given]
     last = [t.contiguous(memory_format=formats.get(t.ndim, torch.contiguous_format)) for t in plain]
-    settings = [plain, last] if plain[0].ndim in formats else [plain]
-    return [Run(functools.partial(function, *tensors), to_numpy) for tensors in settings]
+
+    def run(tensors: list[Any]) -> Run:
+        if grad is None:
+            return Run(functools.partial(function, *tensors), to_numpy)
+        *inputs, own_grad = (tensor.detach() for tensor in tensors)
+        leaves = [tensor.requires_grad_() for tensor in inputs[:learnt]]
+        return Run(lambda: torch.autograd.grad(function(*inputs), leaves, own_grad), all_to_numpy)
+
+    return [run(plain), run(last)] if plain[0].ndim in formats else [run(plain)]
+
+
+def step(forward: Callable[[], Any], backward: Callable[[], Mapping[str, Any]]) -> Run:
+    """Our own training step. As in a model, the result lives until its gradient is done."""
+    return Run(lambda: (forward(), backward())[1], lambda found: all_to_numpy(found.values()))
 
 
 def on_device(arrays: Sequence[Array], device: str) -> list[Any]:
@@ -118,3 +140,7 @@ def on_device(arrays: Sequence[Array], device: str) -> list[Any]:
 
 def to_numpy(value: Any) -> Array:
     return value if isinstance(value, np.ndarray) else value.cpu().numpy()
+
+
+def all_to_numpy(values: Iterable[Any]) -> tuple[Array, ...]:
+    return tuple(map(to_numpy, values))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import tvmops
-from tvmops._suites._runtimes import on_device, to_numpy, torch_runs
-from tvmops._suites._suite import ANY_DEVICE, Contender, Row, Run, Suite, ours
+from tvmops._suites._runtimes import on_device, step, to_numpy, torch_runs
+from tvmops._suites._suite import ANY_DEVICE, Contender, Row, Run, Suite, ours, training
 from tvmops._workload import Workload
 from tvmops.testing._arrays import Array
 
@@ -29,13 +29,16 @@ _ROWS = tuple(
 )
 
 
-def _tvmops(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
-    layout, given = workload.op[-4:].upper(), (*on_device(arrays, device), *workload.args[2:])
-    return [
-        Run(
-            functools.partial(tvmops.ops.carafe, *given, layout=layout, **workload.kwargs), to_numpy
-        )
-    ]
+def _tvmops(
+    workload: Workload, arrays: list[Array], device: str, grad: Array | None = None
+) -> list[Run]:
+    given = (*on_device(arrays, device), *workload.args[2:])
+    options = {"layout": workload.op[-4:].upper(), **workload.kwargs}
+    forward = functools.partial(tvmops.ops.carafe, *given, **options)
+    if grad is None:
+        return [Run(forward, to_numpy)]
+    given = (*on_device([grad], device), *given)
+    return [step(forward, functools.partial(tvmops.ops.carafe_grad, *given, **options))]
 
 
 def unfold_form(features: Any, masks: Any, kernel: int, groups: int, scale: int) -> Any:
@@ -50,19 +53,23 @@ def unfold_form(features: Any, masks: Any, kernel: int, groups: int, scale: int)
     return out.reshape(n, channels, height * scale, width * scale)
 
 
-def _pytorch(compiled: bool, workload: Workload, arrays: list[Array], device: str) -> list[Run]:
+def _pytorch(
+    compiled: bool, workload: Workload, arrays: list[Array], device: str, grad: Array | None = None
+) -> list[Run]:
     import torch
 
     torch.compiler.reset()  # or it would give up after a few shapes
     form = torch.compile(unfold_form, dynamic=False) if compiled else unfold_form
-    return torch_runs(lambda *tensors: form(*tensors, *workload.args[2:]), arrays, device)[:1]
+    return torch_runs(lambda *tensors: form(*tensors, *workload.args[2:]), arrays, device, grad)[:1]
 
 
-def _bilinear(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
+def _bilinear(
+    workload: Workload, arrays: list[Array], device: str, grad: Array | None = None
+) -> list[Run]:
     from torch.nn.functional import interpolate
 
     upsample = functools.partial(interpolate, scale_factor=workload.args[4], mode="bilinear")
-    return torch_runs(upsample, arrays[:1], device)
+    return torch_runs(upsample, arrays[:1], device, grad)
 
 
 SUITE = Suite(
@@ -86,3 +93,4 @@ SUITE = Suite(
         Contender("bilinear", _bilinear, "scale", ("torch",), devices=ANY_DEVICE),
     ),
 )
+TRAINING = training(SUITE, *SUITE.contenders)

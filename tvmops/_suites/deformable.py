@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
 import tvmops
 from tvmops import testing
-from tvmops._suites._runtimes import on_device, onnx_model, onnx_peers, to_numpy, torch_runs
-from tvmops._suites._suite import ANY_DEVICE, Contender, Row, Run, Suite, ours
+from tvmops._suites._runtimes import on_device, onnx_model, onnx_peers, step, to_numpy, torch_runs
+from tvmops._suites._suite import ANY_DEVICE, Contender, Row, Run, Suite, ours, training
 from tvmops._workload import Workload
 from tvmops.testing._arrays import Array
 
@@ -62,6 +63,24 @@ def _tvmops(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
     return [Run(call, to_numpy)]
 
 
+def _tvmops_step(workload: Workload, arrays: list[Array], device: str, grad: Array) -> list[Run]:
+    layout = workload.op[-4:].upper()
+    order = (3, 2, 0, 1) if layout == "NHWC" else (0, 1, 2, 3)
+    weight = np.ascontiguousarray(arrays[2].transpose(order))
+    own, x, offset, weight, mask = on_device((grad, *arrays[:2], weight, arrays[3]), device)
+    given = (x, offset, weight, None, *workload.args[3:6], mask)
+    run = step(
+        functools.partial(tvmops.ops.deform_conv2d, *given, layout=layout),
+        functools.partial(tvmops.ops.deform_conv2d_grad, own, *given, layout=layout),
+    )
+
+    def result(found: Any) -> tuple[Array, ...]:
+        x, offset, weight, mask = run.result(found)
+        return x, offset, weight.transpose(np.argsort(order)), mask
+
+    return [Run(run.call, result)]
+
+
 def _onnx(workload: Workload, arrays: list[Array]) -> tuple[bytes, dict[str, Array]]:
     x, offset, weight, mask = arrays
     stride, padding, dilation, offset_groups, groups = workload.args[3:8]
@@ -84,7 +103,9 @@ def _onnx(workload: Workload, arrays: list[Array]) -> tuple[bytes, dict[str, Arr
     )
 
 
-def _torchvision(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
+def _torchvision(
+    workload: Workload, arrays: list[Array], device: str, grad: Array | None = None
+) -> list[Run]:
     from torchvision.ops import deform_conv2d
 
     stride, padding, dilation = workload.args[3:6]
@@ -92,10 +113,13 @@ def _torchvision(workload: Workload, arrays: list[Array], device: str) -> list[R
     def call(x: Any, offset: Any, weight: Any, mask: Any) -> Any:
         return deform_conv2d(x, offset, weight, None, stride, padding[:2], dilation, mask)
 
-    return torch_runs(call, arrays, device)[:1]  # it makes channels-last tensors contiguous first
+    # It makes channels-last tensors contiguous first.
+    return torch_runs(call, arrays, device, grad)[:1]
 
 
-def _dense(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
+def _dense(
+    workload: Workload, arrays: list[Array], device: str, grad: Array | None = None
+) -> list[Run]:
     from torch.nn.functional import conv2d
 
     stride, padding, dilation = workload.args[3:6]
@@ -103,7 +127,7 @@ def _dense(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
     def call(x: Any, weight: Any) -> Any:
         return conv2d(x, weight, None, stride, padding[:2], dilation)
 
-    return torch_runs(call, (arrays[0], arrays[2]), device)
+    return torch_runs(call, (arrays[0], arrays[2]), device, grad)
 
 
 def _topi(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
@@ -117,9 +141,13 @@ def _topi(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
     function = tvm.compile(te.create_prim_func([*tensors, out]), tvmops.host_target())
     expected = testing.deformable_conv2d_nhwc_python(*inputs, *options)
     buffers = [tvm.runtime.tensor(array) for array in (*inputs, np.empty_like(expected))]
-    return [Run(lambda: function(*buffers), lambda _: buffers[-1].numpy(), expected)]
+    return [Run(lambda: function(*buffers), lambda _: buffers[-1].numpy(), [expected])]
 
 
+_TORCH = (
+    Contender("torchvision", _torchvision, packages=("torchvision", "torch"), devices=ANY_DEVICE),
+    Contender("dense conv", _dense, "scale", ("torch",), devices=ANY_DEVICE),
+)
 SUITE = Suite(
     "deformable",
     channels_last="deformable_conv2d_nhwc",
@@ -129,10 +157,8 @@ SUITE = Suite(
     contenders=(
         *ours(_tvmops),
         *onnx_peers(_onnx),
-        Contender(
-            "torchvision", _torchvision, packages=("torchvision", "torch"), devices=ANY_DEVICE
-        ),
-        Contender("dense conv", _dense, "scale", ("torch",), devices=ANY_DEVICE),
+        *_TORCH,
         Contender("TOPI, unscheduled", _topi, "stand-in", channels_first=False),
     ),
 )
+TRAINING = training(SUITE, *ours(_tvmops_step), *_TORCH)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import tvmops
-from tvmops._suites._runtimes import on_device, onnx_model, onnx_peers, to_numpy, torch_runs
-from tvmops._suites._suite import ANY_DEVICE, Contender, Row, Run, Suite, ours
+from tvmops._suites._runtimes import on_device, onnx_model, onnx_peers, step, to_numpy, torch_runs
+from tvmops._suites._suite import ANY_DEVICE, Contender, Row, Run, Suite, ours, training
 from tvmops._workload import Workload
 from tvmops.testing._arrays import Array
 
@@ -50,6 +50,16 @@ def _tvmops(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
     return [Run(functools.partial(tvmops.ops.depthwise_conv, *given, layout=layout), to_numpy)]
 
 
+def _tvmops_step(workload: Workload, arrays: list[Array], device: str, grad: Array) -> list[Run]:
+    own, x, weight, *bias = on_device([grad, *arrays], device)
+    given = (x, weight, *(bias or [None]), *workload.args[2:])
+    layout = workload.op.rpartition("_")[2].upper()
+    forward = functools.partial(tvmops.ops.depthwise_conv, *given, layout=layout)
+    return [
+        step(forward, functools.partial(tvmops.ops.depthwise_conv_grad, own, *given, layout=layout))
+    ]
+
+
 def _onnx(workload: Workload, arrays: list[Array]) -> tuple[bytes, dict[str, Array]]:
     stride, padding, dilation = workload.args[2:]
     inputs = dict(zip(("x", "weight", "bias"), arrays, strict=False))
@@ -57,7 +67,9 @@ def _onnx(workload: Workload, arrays: list[Array]) -> tuple[bytes, dict[str, Arr
     return onnx_model("Conv", inputs, ("weight", "bias"), group=arrays[0].shape[1], **geometry)
 
 
-def _pytorch(settings: slice, workload: Workload, arrays: list[Array], device: str) -> list[Run]:
+def _pytorch(
+    settings: slice, workload: Workload, arrays: list[Array], device: str, grad: Array | None = None
+) -> list[Run]:
     import torch
 
     stride, padding, dilation = workload.args[2:]
@@ -66,33 +78,26 @@ def _pytorch(settings: slice, workload: Workload, arrays: list[Array], device: s
     def call(x: Any, weight: Any, bias: Any = None) -> Any:
         return convolve(x, weight, bias, stride, padding[: len(stride)], dilation, x.shape[1])
 
-    return torch_runs(call, arrays, device)[settings]
+    return torch_runs(call, arrays, device, grad)[settings]
+
+
+_PYTORCH = tuple(
+    Contender(name, functools.partial(_pytorch, settings), "peer", ("torch",), devices=ANY_DEVICE)
+    for name, settings in (("PyTorch", slice(1, 2)), ("PyTorch, channels first", slice(0, 1)))
+)
 
 
 def _suite(rank: int, last: str, first: str, rows: tuple[Row, ...]) -> Suite:
-    pytorch = {"PyTorch": slice(1, 2), "PyTorch, channels first": slice(0, 1)}
     return Suite(
         f"depthwise{rank}d",
         channels_last=f"depthwise_conv{rank}d_{last}",
         channels_first=f"depthwise_conv{rank}d_{first}",
         to_channels_first=lambda arrays: [np.moveaxis(arrays[0], -1, 1), *arrays[1:]],
         rows=rows,
-        contenders=(
-            *ours(_tvmops),
-            *(
-                Contender(
-                    name,
-                    functools.partial(_pytorch, settings),
-                    "peer",
-                    ("torch",),
-                    devices=ANY_DEVICE,
-                )
-                for name, settings in pytorch.items()
-            ),
-            *onnx_peers(_onnx),
-        ),
+        contenders=(*ours(_tvmops), *_PYTORCH, *onnx_peers(_onnx)),
     )
 
 
 SUITE_2D = _suite(2, "nhwc", "nchw", _ROWS_2D)
 SUITE_3D = _suite(3, "ndhwc", "ncdhw", _ROWS_3D)
+TRAINING = tuple(training(suite, *ours(_tvmops_step), *_PYTORCH) for suite in (SUITE_2D, SUITE_3D))

@@ -1,5 +1,5 @@
-"""Leaky ReLU on a YOLO backbone's activations. Everyone writes into an array made beforehand, so
-that the limit beside each row, the rate of a plain copy, is the same work."""
+"""Leaky ReLU on a YOLO backbone's activations. Forwards alone, everyone writes into an array made
+beforehand, so that the limit beside each row, the rate of a plain copy, is the same work."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import functools
 from typing import Any
 
 import tvmops
-from tvmops._suites._runtimes import on_device, to_numpy, torch_runs
-from tvmops._suites._suite import ANY_DEVICE, Contender, Row, Run, Suite, ours
+from tvmops._suites._runtimes import on_device, step, to_numpy, torch_runs
+from tvmops._suites._suite import ANY_DEVICE, Contender, Row, Run, Suite, ours, training
 from tvmops._workload import Workload
 from tvmops.testing._arrays import Array
 
@@ -34,6 +34,19 @@ def _pytorch(workload: Workload, arrays: list[Array], device: str) -> list[Run]:
     return torch_runs(call, arrays * 2, device)[:1]
 
 
+def _tvmops_step(workload: Workload, arrays: list[Array], device: str, grad: Array) -> list[Run]:
+    (own, x), alpha, ops = on_device([grad, *arrays], device), workload.args[1], tvmops.ops
+    return [
+        step(lambda: ops.leaky_relu(x, alpha), lambda: {"x": ops.leaky_relu_grad(own, x, alpha)})
+    ]
+
+
+def _pytorch_step(workload: Workload, arrays: list[Array], device: str, grad: Array) -> list[Run]:
+    from torch.nn.functional import leaky_relu
+
+    return torch_runs(lambda x: leaky_relu(x, workload.args[1]), arrays, device, grad)[:1]
+
+
 SUITE = Suite(
     "leaky_relu",
     channels_last="leaky_relu",
@@ -44,4 +57,9 @@ SUITE = Suite(
         *ours(_tvmops)[:2],
         Contender("PyTorch", _pytorch, "peer", ("torch",), devices=ANY_DEVICE),
     ),
+)
+TRAINING = training(
+    SUITE,
+    *ours(_tvmops_step)[:2],
+    Contender("PyTorch", _pytorch_step, "peer", ("torch",), devices=ANY_DEVICE),
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 from tvmops._suites import SUITES
 from tvmops._timing import time_calls, wait_until_idle
-from tvmops._workload import Workload
+from tvmops._workload import Workload, results
 from tvmops.testing._arrays import Array, assert_close
 
 # Peers round coordinates and order their sums in their own ways.
@@ -22,7 +22,12 @@ calls: list[Callable[[], Any]] = []
 
 
 def prepare(
-    suite: str, name: str, workload: Workload, arrays: list[Array], expected: Array, device: str
+    suite: str,
+    name: str,
+    workload: Workload,
+    arrays: list[Array],
+    expected: list[Array],
+    device: str,
 ) -> float:
     """Checks the contender's output in each setting. Returns the time that one call took."""
     contender = next(c for c in SUITES[suite].contenders if c.name == name)
@@ -35,7 +40,8 @@ def prepare(
         if contender.role != "scale":
             tolerance = None if contender.role == "ours" else _PEER_TOLERANCE
             right = expected if run.expected is None else run.expected
-            assert_close(run.result(value), right, tolerance)
+            for found, wanted in zip(results(run.result(value)), right, strict=True):
+                assert_close(found, wanted, tolerance)
         calls.append(run.call)
     wait_until_idle()
     return min(elapsed)

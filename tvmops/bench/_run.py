@@ -93,11 +93,15 @@ def _prepare(
     workloads = {False: last.workload(**row.sizes), True: first.workload(**row.sizes)}
     arrays = {False: last.inputs(workloads[False], np.random.default_rng(0), **row.hints)}
     arrays[True] = [np.ascontiguousarray(array) for array in suite.to_channels_first(arrays[False])]
-    expected = {False: last.expected(workloads[False], arrays[False])[0]}
-    expected[True] = expected[False] if last is first else np.moveaxis(expected[False], -1, 1)
+    found = last.expected(workloads[False], arrays[False])
+    expected = {layout: suite.checked(found, layout) for layout in (False, True)}
 
     result.flops = last.problem(workloads[False]).flops
-    moved = sum(array.nbytes for array in (*arrays[False], expected[False]))
+    moved = sum(array.nbytes for array in (*arrays[False], *expected[False]))
+    if suite.forward is not None:
+        forward = OPERATORS[suite.forward.channels_last]
+        result.flops += forward.problem(forward.workload(**row.sizes)).flops
+        moved += sum(array.nbytes for array in arrays[False])  # its result is as large as `grad`
     result.limit = _limits.limit_seconds(result.flops, moved, device)
 
     timed = []

@@ -1,26 +1,52 @@
 """The operators as tensor expressions, with no target in sight."""
 
 from tvmops.compute.carafe import carafe_nchw, carafe_nhwc
+from tvmops.compute.carafe_grad import carafe_nchw_grad, carafe_nhwc_grad
 from tvmops.compute.deformable_conv2d import deformable_conv2d_nchw, deformable_conv2d_nhwc
+from tvmops.compute.deformable_conv2d_grad import (
+    deformable_conv2d_nchw_grad,
+    deformable_conv2d_nhwc_grad,
+)
 from tvmops.compute.depthwise_conv import (
     depthwise_conv2d_nchw,
     depthwise_conv2d_nhwc,
     depthwise_conv3d_ncdhw,
     depthwise_conv3d_ndhwc,
 )
-from tvmops.compute.leaky_relu import leaky_relu
+from tvmops.compute.depthwise_conv_grad import (
+    depthwise_conv2d_nchw_grad,
+    depthwise_conv2d_nhwc_grad,
+    depthwise_conv3d_ncdhw_grad,
+    depthwise_conv3d_ndhwc_grad,
+)
+from tvmops.compute.leaky_relu import leaky_relu, leaky_relu_grad
 from tvmops.compute.sparse_batch_norm import sparse_batch_norm, sparse_batch_norm_statistics
+from tvmops.compute.sparse_batch_norm_grad import (
+    sparse_batch_norm_grad,
+    sparse_batch_norm_grad_sums,
+)
 
 __all__ = [
     "carafe_nchw",
+    "carafe_nchw_grad",
     "carafe_nhwc",
+    "carafe_nhwc_grad",
     "deformable_conv2d_nchw",
+    "deformable_conv2d_nchw_grad",
     "deformable_conv2d_nhwc",
+    "deformable_conv2d_nhwc_grad",
     "depthwise_conv2d_nchw",
+    "depthwise_conv2d_nchw_grad",
     "depthwise_conv2d_nhwc",
+    "depthwise_conv2d_nhwc_grad",
     "depthwise_conv3d_ncdhw",
+    "depthwise_conv3d_ncdhw_grad",
     "depthwise_conv3d_ndhwc",
+    "depthwise_conv3d_ndhwc_grad",
     "leaky_relu",
+    "leaky_relu_grad",
     "sparse_batch_norm",
+    "sparse_batch_norm_grad",
+    "sparse_batch_norm_grad_sums",
     "sparse_batch_norm_statistics",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm import te
+from tvm import te, tirx
 
 from tvmops import _checks as check
 from tvmops._checks import Extent
@@ -32,6 +32,15 @@ class Window:
     def source(self, axis: int, position: Any, tap: Any) -> Any:
         """The input coordinate that `tap` reads for the output at `position`."""
         return position * self.stride[axis] + tap * self.dilation[axis] - self.before[axis]
+
+    def reader(self, axis: int, source: Any, tap: Any) -> tuple[Any, Any]:
+        """The reverse of `source`: the output that reads it by `tap`, and whether there is one."""
+        start = source + self.before[axis] - tap * self.dilation[axis]
+        position = start // self.stride[axis]
+        exists = tirx.all(
+            start >= 0, start % self.stride[axis] == 0, position < self.out_size[axis]
+        )
+        return position, exists
 
 
 def slide(

@@ -85,19 +85,28 @@ class Carafe(OneOutput):
         row, column = y * self.scale + phase // self.scale, x * self.scale + phase % self.scale
         return arrange(self.layout, N=n, C=c, H=row, W=column)
 
-    def mask(self, masks: te.Tensor, n: Any, y: Any, x: Any, g: Any, phase: Any, tap: Any) -> Any:
-        """What was given for one phase of the source pixel (y, x). This is the pixel shuffle."""
+    def mask_index(self, n: Any, y: Any, x: Any, g: Any, tap: Any, phase: Any) -> tuple[Any, ...]:
+        """Of what is given for one phase of the source pixel (y, x). This is the pixel shuffle."""
         slot = g * self.taps + tap
         if self.from_logits:
-            index = arrange(self.layout, N=n, C=slot * self.phases + phase, H=y, W=x)
-        else:
-            index = self.out_index(n, slot, y, x, phase)
-        return masks(*index).astype(self.accumulator)
+            return arrange(self.layout, N=n, C=slot * self.phases + phase, H=y, W=x)
+        return self.out_index(n, slot, y, x, phase)
+
+    def mask(self, masks: te.Tensor, *index: Any) -> Any:
+        return masks(*self.mask_index(*index)).astype(self.accumulator)
+
+    def weights(self, masks: te.Tensor) -> Callable[..., Any]:
+        """From the arguments of `mask_index` to the mask, after any softmax."""
+        given = functools.partial(self.mask, masks)
+        shape = (self.batch, *self.size, self.groups, self.taps, self.phases)
+        return self.softmax(shape, given) if self.from_logits else given
+
+    def on_map(self, y: Any, x: Any) -> Any:
+        return tirx.all(y >= 0, y < self.size[0], x >= 0, x < self.size[1])
 
     def feature(self, features: te.Tensor, n: Any, c: Any, y: Any, x: Any) -> Any:
-        on_map = tirx.all(y >= 0, y < self.size[0], x >= 0, x < self.size[1])
         value = features(*arrange(self.layout, N=n, C=c, H=y, W=x)).astype(self.accumulator)
-        return tirx.if_then_else(on_map, value, tirx.const(0, self.accumulator))
+        return tirx.if_then_else(self.on_map(y, x), value, tirx.const(0, self.accumulator))
 
     def softmax(self, shape: Sequence[Extent], logit: Callable[..., Any]) -> te.Tensor:
         """The stages "peaks", "powers", "totals" and "weights". The taps are `shape`'s last axis
@@ -191,12 +200,7 @@ def carafe_nhwc(
 def _reassemble(layout: str, **arguments: Any) -> te.Tensor:
     problem = describe(layout, **arguments)
     features, masks, k, s = arguments["features"], arguments["masks"], problem.kernel, problem.scale
-
-    def given(n: Any, y: Any, x: Any, g: Any, tap: Any, phase: Any) -> Any:
-        return problem.mask(masks, n, y, x, g, phase, tap)
-
-    shape = (problem.batch, *problem.size, problem.groups, problem.taps, problem.phases)
-    weights = problem.softmax(shape, given) if problem.from_logits else given
+    weights = problem.weights(masks)
 
     def total(*index: Any) -> Any:
         at, tap = by_axis(layout, index), te.reduce_axis((0, problem.taps), "tap")

@@ -114,11 +114,14 @@ class Deformable(OneOutput):
         width = self.window.kernel[1]
         return arrange(self.kernel_layout, O=output, I=channel, H=tap // width, W=tap % width)
 
-    def position(self, axis: int, grid: Any, offset: Any) -> Any:
-        """Where a tap samples along `axis`; -2 stands for anywhere off the map, and for NaN."""
+    def position(self, axis: int, grid: Any, offset: Any, sloped: bool = False) -> Any:
+        """Where a tap samples along `axis`; -2 stands for anywhere off the map, and for NaN.
+
+        At exactly -1 a sample is zero but has a slope, so for `sloped` that is on the map.
+        """
         real = self.accumulator
         at = tirx.Cast(real, grid) + offset.astype(real)
-        begun = at > -1
+        begun = at >= -1 if sloped else at > -1
         if self.border == "topi":
             # By its bits, as fast math would take a tiny negative offset for zero.
             unsigned = real.replace("float", "uint")
@@ -127,6 +130,14 @@ class Deformable(OneOutput):
             begun = tirx.all(at >= 0, tirx.any(grid != 0, tirx.Not(negative)))
         inside = tirx.all(begun, at < tirx.Cast(real, self.window.size[axis]))
         return tirx.Select(inside, at, tirx.const(-2, real))
+
+    def positions(
+        self, point: Sequence[Any], tap: Any, shift: Sequence[Any], sloped: bool = False
+    ) -> list[Any]:
+        """The `position` on both axes, for the output at `point`."""
+        taps = (tap // self.window.kernel[1], tap % self.window.kernel[1])
+        grid = map(self.window.source, (0, 1), point, taps)
+        return [self.position(axis, at, shift[axis], sloped) for axis, at in enumerate(grid)]
 
     def corners(self, positions: Sequence[Any], mask: Any) -> list[Corner]:
         """The four pixels round a sample."""
@@ -258,18 +269,14 @@ def _convolve(layout: str, **arguments: Any) -> te.Tensor:
     problem = describe(layout, **arguments)
     operands = ("data", "offset", "kernel", "mask", "bias")
     data, offset, kernel, mask, bias = map(arguments.__getitem__, operands)
-    real, kernel_width = problem.accumulator, problem.window.kernel[1]
+    real = problem.accumulator
 
     def sample(n: Any, y: Any, x: Any, tap: Any, channel: Any) -> Any:
         def read(tensor: te.Tensor, c: Any, row: Any = y, column: Any = x) -> Any:
             return tensor(*arrange(layout, N=n, C=c, H=row, W=column))
 
         slot = channel // problem.offset_channels * problem.taps + tap
-        grid = (
-            problem.window.source(0, y, tap // kernel_width),
-            problem.window.source(1, x, tap % kernel_width),
-        )
-        at = [problem.position(axis, grid[axis], read(offset, 2 * slot + axis)) for axis in (0, 1)]
+        at = problem.positions((y, x), tap, [read(offset, 2 * slot + axis) for axis in (0, 1)])
         terms = [
             tirx.if_then_else(on_map, weight * read(data, channel, row, column).astype(real), 0.0)
             for row, column, on_map, weight in problem.corners(

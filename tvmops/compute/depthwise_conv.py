@@ -88,15 +88,14 @@ class Depthwise(OneOutput):
         n, *rest = index
         return (n, rest[-1], rest[:-1]) if self.channels_last else (n, rest[0], rest[1:])
 
-    def weight(self, weights: te.Tensor, output: Any, taps: Sequence[Any]) -> Any:
+    def weight_index(self, output: Any, taps: Sequence[Any]) -> tuple[Any, ...]:
         channel, copy = output // self.multiplier, output % self.multiplier
         if self.kernel_layout == "OIHW":
-            index = (output, 0, *taps) if self.filter_shape[1] == 1 else (channel, copy, *taps)
-        else:
-            index = (
-                (*taps, channel, copy) if self.kernel_layout == "HWOI" else (*taps, copy, channel)
-            )
-        return weights(*index).astype(self.accumulator)
+            return (output, 0, *taps) if self.filter_shape[1] == 1 else (channel, copy, *taps)
+        return (*taps, channel, copy) if self.kernel_layout == "HWOI" else (*taps, copy, channel)
+
+    def weight(self, weights: te.Tensor, output: Any, taps: Sequence[Any]) -> Any:
+        return weights(*self.weight_index(output, taps)).astype(self.accumulator)
 
     def value(
         self, data: te.Tensor, n: Any, output: Any, point: Sequence[Any], on_map: Any = None

@@ -10,6 +10,7 @@ from tvm import te, tirx
 
 from tvmops import _checks as check
 from tvmops._checks import Extent, Shaped
+from tvmops.compute._gradient import check_grad
 from tvmops.compute._problem import OneOutput, accumulator_type, call_attrs, define
 
 _MOST_AXES = 64  # NumPy's limit
@@ -35,14 +36,26 @@ class LeakyRelu(OneOutput):
         return accumulator_type(self.out_dtype)
 
     def of(self, x: Any) -> Any:
-        x = x.astype(self.accumulator)
+        return self._scaled_unless(x.astype(self.accumulator) > 0, x)
+
+    def _scaled_unless(self, kept: Any, value: Any) -> Any:
+        value = value.astype(self.accumulator)
         # TVM would fold a product with zero away, and NaN with it.
-        scaled = (
-            tirx.const(self.alpha, self.accumulator) * x
-            if self.alpha
-            else x + tirx.Select(x < 0, -x, x)
-        )
-        return tirx.Select(x > 0, x, scaled).astype(self.out_dtype)
+        zero = tirx.abs(value) - tirx.Select(value < 0, -value, value)
+        scaled = tirx.const(self.alpha, self.accumulator) * value if self.alpha else zero
+        return tirx.Select(kept, value, scaled).astype(self.out_dtype)
+
+
+@dataclass(frozen=True)
+class LeakyReluGrad(LeakyRelu):
+    name = "leaky_relu_grad"
+
+    @property
+    def operand_shapes(self) -> dict[str, tuple[Extent, ...]]:
+        return {"grad": self.out_shape, "x": self.out_shape}
+
+    def of(self, grad: Any, x: Any) -> Any:  # type: ignore[override]
+        return self._scaled_unless(x.astype(self.accumulator) > 0, grad)
 
 
 def describe(x: Shaped, alpha: float = 0.01) -> LeakyRelu:
@@ -58,4 +71,28 @@ def leaky_relu(x: te.Tensor, alpha: float = 0.01) -> te.Tensor:
     return te.compute(x.shape, lambda *index: problem.of(x(*index)), problem.name, attrs=attrs)
 
 
-define(leaky_relu, describe, {"x": [f"axis{i}" for i in range(_MOST_AXES)]})
+def describe_grad(
+    grad: Shaped, x: Shaped, alpha: float = 0.01, *, from_output: bool = False
+) -> LeakyReluGrad:
+    forward = describe(x, alpha)
+    check_grad(grad, forward.out_shape, forward.out_dtype)
+    if check.flag("from_output", from_output) and forward.alpha < 0:
+        raise ValueError(
+            f"alpha: expected at least 0 for a gradient from the output, whose sign would "
+            f"otherwise hide the input's, got {alpha}"
+        )
+    return LeakyReluGrad(forward.out_shape, forward.out_dtype, forward.alpha)
+
+
+def leaky_relu_grad(
+    grad: te.Tensor, x: te.Tensor, alpha: float = 0.01, *, from_output: bool = False
+) -> te.Tensor:
+    """`grad if x > 0 else alpha * grad`. With `from_output`, `x` is the operator's result."""
+    problem = describe_grad(grad, x, alpha, from_output=from_output)
+    attrs = call_attrs(problem.name, {"grad": grad, "x": x, "alpha": alpha}, ["grad", "x"])
+    return te.compute(x.shape, lambda *i: problem.of(grad(*i), x(*i)), problem.name, attrs=attrs)
+
+
+_AXES = [f"axis{i}" for i in range(_MOST_AXES)]
+define(leaky_relu, describe, {"x": _AXES})
+define(leaky_relu_grad, describe_grad, {"grad": _AXES, "x": _AXES})

@@ -33,6 +33,12 @@ class Moments(NamedTuple):
     """The sum of the squared deviations from the mean."""
 
 
+def origin(values: Any, c: Any) -> Any:
+    """What deviations are taken about: the first row, if there is one."""
+    some = tirx.all(tirx.const(True, "bool"), values.shape[0] > 0)
+    return tirx.if_then_else(some, values(0, c).astype(WIDE), tirx.const(0, WIDE))
+
+
 def from_deviations(rows: Any, origin: Any, total: Any, squares: Any) -> Moments:
     """From the sum, and the sum of squares, of the deviations about any `origin`."""
     rows = tirx.Cast(WIDE, rows)
@@ -193,21 +199,27 @@ def describe(
         raise ValueError(
             f"{absent[0]}: expected a tensor, or in training neither of the two, got None"
         )
-    parts = 0
-    if statistics is not None:
-        parts, *_ = shape = check.tensor_shape("statistics", statistics, "PSC")
-        check.fixed("statistics", shape, parts=parts)
-        check.shape_is("statistics", shape, (parts, 3, own.channels), "each part's statistics")
-        if str(statistics.dtype) != WIDE:
-            raise TypeError(f"statistics: expected {WIDE}, got {statistics.dtype}")
-        if not training:
-            raise ValueError("statistics: expected none outside training, got some")
+    parts = count_parts("statistics", statistics, own.out_shape, training)
     return BatchNorm(
         own.rows, own.channels, own.dtype, training, parts,
         None if absent else check.same_type(**running),
         check.number("momentum", momentum, 0, 1), check.number("eps", eps, 0),
         check.flag("unbiased_running_var", unbiased_running_var),
     )  # fmt: skip
+
+
+def count_parts(name: str, stack: Shaped | None, each: Sequence[Extent], training: bool) -> int:
+    """Checks a stack of what each process found."""
+    if stack is None:
+        return 0
+    parts, *_ = shape = check.tensor_shape(name, stack, "PSC")
+    check.fixed(name, shape, parts=parts)
+    check.shape_is(name, shape, (parts, *each), f"each part's {name}")
+    if str(stack.dtype) != WIDE:
+        raise TypeError(f"{name}: expected {WIDE}, got {stack.dtype}")
+    if not training:
+        raise ValueError(f"{name}: expected none outside training, got some")
+    return int(parts)
 
 
 def sparse_batch_norm_statistics(values: te.Tensor, *, data_format: str = "NDHWC") -> te.Tensor:
@@ -273,17 +285,14 @@ def sparse_batch_norm(
 def _moments(values: te.Tensor) -> Callable[..., Moments]:
     rows, channels = values.shape
 
-    def origin(c: Any) -> Any:
-        return tirx.if_then_else(rows > 0, values(0, c).astype(WIDE), tirx.const(0, WIDE))
-
     def power_sum(squared: Any, c: Any) -> Any:
         row = te.reduce_axis((0, te.max(rows, 1)), "row")
-        deviation = values(row, c).astype(WIDE) - origin(c)
+        deviation = values(row, c).astype(WIDE) - origin(values, c)
         term = tirx.Select(squared == 1, deviation * deviation, deviation)
         return te.sum(tirx.if_then_else(row < rows, term, tirx.const(0, WIDE)), axis=row)
 
     sums = te.compute((2, channels), power_sum, name="sums")
-    return lambda c: from_deviations(rows, origin(c), sums(0, c), sums(1, c))
+    return lambda c: from_deviations(rows, origin(values, c), sums(0, c), sums(1, c))
 
 
 _ROWS = {"values": ("rows",)}

@@ -1,19 +1,30 @@
 """The operators on NumPy arrays or any DLPack tensor. Kernels compile on first use."""
 
-from tvmops.ops._batch_norm import sparse_batch_norm, sparse_batch_norm_statistics
-from tvmops.ops._carafe import carafe
-from tvmops.ops._deformable import deform_conv2d
-from tvmops.ops._depthwise import depthwise_conv
-from tvmops.ops._leaky_relu import leaky_relu
+from tvmops.ops._batch_norm import (
+    sparse_batch_norm,
+    sparse_batch_norm_grad,
+    sparse_batch_norm_grad_sums,
+    sparse_batch_norm_statistics,
+)
+from tvmops.ops._carafe import carafe, carafe_grad
+from tvmops.ops._deformable import deform_conv2d, deform_conv2d_grad
+from tvmops.ops._depthwise import depthwise_conv, depthwise_conv_grad
+from tvmops.ops._leaky_relu import leaky_relu, leaky_relu_grad
 from tvmops.ops._packed import PackedWeight, pack_weight
 
 __all__ = [
     "PackedWeight",
     "carafe",
+    "carafe_grad",
     "deform_conv2d",
+    "deform_conv2d_grad",
     "depthwise_conv",
+    "depthwise_conv_grad",
     "leaky_relu",
+    "leaky_relu_grad",
     "pack_weight",
     "sparse_batch_norm",
+    "sparse_batch_norm_grad",
+    "sparse_batch_norm_grad_sums",
     "sparse_batch_norm_statistics",
 ]

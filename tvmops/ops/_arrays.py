@@ -281,7 +281,7 @@ def _exported(array: Any) -> Any:
     return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
 
 
-_NUMPY = _NumPy()
+_NUMPY, _TORCH = _NumPy(), _Torch()
 _kinds: dict[type, Kind] = {}
 
 
@@ -296,7 +296,7 @@ def kind_of(name: str, array: Any) -> Kind:
         if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
             kind = _NUMPY
         elif torch is not None and isinstance(array, torch.Tensor):
-            kind = _Torch()
+            kind = _TORCH
         elif hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
             kind = Kind()
         else:

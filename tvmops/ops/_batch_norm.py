@@ -6,7 +6,10 @@ from typing import Any
 
 from tvmops._workload import Workload
 from tvmops.compute.sparse_batch_norm import OPERANDS, describe, describe_statistics
+from tvmops.compute.sparse_batch_norm_grad import describe as describe_grad
+from tvmops.compute.sparse_batch_norm_grad import describe_sums
 from tvmops.ops._call import Specs, given, run, slope_of
+from tvmops.ops._gradient import Wrt, by_name
 
 
 def sparse_batch_norm(
@@ -47,6 +50,55 @@ def sparse_batch_norm(
 def sparse_batch_norm_statistics(values: Any, *, data_format: str = "NDHWC") -> Any:
     """(3, channels) in float64: the count, the mean, and the sum of squared deviations."""
     return run(_translate_statistics, {"values": values}, data_format)
+
+
+def sparse_batch_norm_grad(
+    grad: Any,
+    values: Any,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    *,
+    training: bool,
+    eps: float = 1e-5,
+    sums: Any = None,
+    rank: int | None = None,
+    data_format: str = "NDHWC",
+    wrt: Wrt = None,
+) -> dict[str, Any]:
+    """From the gradient of `sparse_batch_norm`'s result, those of the arrays that `wrt` names.
+
+    `sums` stacks `sparse_batch_norm_grad_sums` from each process, of which this one is `rank`. The
+    gradients of `weight` and `bias` are then this process's share.
+    """
+    learnt = {"values": values, **given(weight=weight, bias=bias)}
+    fixed = given(running_mean=running_mean, running_var=running_var, sums=sums)
+    options = (training, eps, rank, data_format, wrt)
+    made = run(_translate_grad, {"grad": grad, **learnt, **fixed}, *options, into=None)
+    return by_name(made, wrt, list(learnt))
+
+
+def sparse_batch_norm_grad_sums(grad: Any, values: Any, *, data_format: str = "NDHWC") -> Any:
+    """(5, channels) in float64: the statistics, sum(grad), and sum(grad * (values - mean))."""
+    return run(_translate_sums, {"grad": grad, "values": values}, data_format)
+
+
+def _translate_grad(
+    specs: Specs, training: bool, eps: float, rank: int | None, data_format: str, wrt: Wrt
+) -> Workload:
+    problem = describe_grad(
+        **specs, training=training, eps=eps, rank=rank, data_format=data_format, wrt=wrt
+    )
+    forward = problem.forward
+    kwargs = {"training": forward.training, "eps": forward.eps, "wrt": tuple(problem.results)}
+    if problem.parts:
+        kwargs |= {"sums": specs["sums"], "rank": problem.rank}
+    return Workload(problem.name, tuple(map(specs.get, ("grad", *OPERANDS[:5]))), kwargs)
+
+
+def _translate_sums(specs: Specs, data_format: str) -> Workload:
+    return Workload(describe_sums(**specs, data_format=data_format).name, tuple(specs.values()))
 
 
 def _translate(

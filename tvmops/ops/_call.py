@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,11 +46,12 @@ def run(
     translate: Translate,
     arrays: dict[str, Any],
     *options: Any,
-    into: Sequence[str | None] = (None,),
+    into: Sequence[str | None] | None = (None,),
 ) -> Any:
     """`arrays` are the tensors that the caller gave, by the names that errors should use.
 
-    Returns the first result. `into` names, for each result, an array to receive it, if any.
+    Returns the first result. `into` names, for each result, an array to receive it, if any. With
+    no `into` at all, it returns a list of every result.
     """
     parts = [translate, start_pool(), _fingerprint(options)]
     for name, array in arrays.items():
@@ -74,16 +76,17 @@ def _fingerprint(options: tuple[Any, ...]) -> bytes | str:
         return repr(options)
 
 
-def _launch(plan: _Plan, arrays: dict[str, Any], into: Sequence[str | None]) -> Any:
+def _launch(plan: _Plan, arrays: dict[str, Any], into: Sequence[str | None] | None) -> Any:
     kinds, first = plan.kinds, plan.order[0]
-    arguments, made, updated = [], None, []
+    arguments, made, updated = [], [], []
     name: str | None = None
     try:
         for name in plan.order:
             arguments.append(kinds[name].readable(arrays[name]))
-        for spec, name in zip(plan.outputs, into, strict=False):
+        for spec, name in zip(plan.outputs, into or itertools.repeat(None), strict=False):
             if name is None:
-                made, writable = kinds[first].empty(spec.shape, spec.dtype, arrays[first])
+                array, writable = kinds[first].empty(spec.shape, spec.dtype, arrays[first])
+                made.append(array)
             else:
                 own = plan.order.index(name) if name in plan.order else 0
                 others = arguments[:own] + arguments[own + 1 :]
@@ -100,14 +103,18 @@ def _launch(plan: _Plan, arrays: dict[str, Any], into: Sequence[str | None]) -> 
         kernel.main(*arguments)
     for finish in updated:
         finish()
-    return arrays[into[0]] if into[0] else kinds[first].result(made, arrays[first])
+    if into is None:
+        return [kinds[first].result(array, arrays[first]) for array in made]
+    return arrays[into[0]] if into[0] else kinds[first].result(made[0], arrays[first])
 
 
 def _plan(translate: Translate, arrays: dict[str, Any], options: tuple[Any, ...]) -> _Plan:
     kinds, specs, devices = {}, {}, {}
     for name, array in arrays.items():
         kinds[name] = kind = kind_of(name, array)
-        if isinstance(array, PackedWeight) and (name != "weight" or len(array.shape) < 4):
+        if isinstance(array, PackedWeight) and (
+            name != "weight" or len(array.shape) < 4 or "grad" in arrays
+        ):
             raise TypeError(f"{name}: expected a NumPy array or a DLPack tensor, got PackedWeight")
         specs[name] = TensorSpec(tuple(map(int, kind.signature(array)[0])), kind.dtype(array))
         devices[name] = kind.device(array)

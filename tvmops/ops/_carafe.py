@@ -8,6 +8,7 @@ from tvmops import _checks as check
 from tvmops._workload import Workload
 from tvmops.compute.carafe import describe
 from tvmops.ops._call import Specs, run, slope_of
+from tvmops.ops._gradient import Wrt, run_gradient
 
 
 def carafe(
@@ -28,6 +29,23 @@ def carafe(
     """
     options = (kernel_size, group_size, scale_factor, layout, from_logits, negative_slope)
     return run(_translate, {"features": features, "masks": masks}, *options)
+
+
+def carafe_grad(
+    grad: Any,
+    features: Any,
+    masks: Any,
+    kernel_size: int,
+    group_size: int,
+    scale_factor: int,
+    *,
+    layout: str = "NCHW",
+    from_logits: bool = False,
+    wrt: Wrt = None,
+) -> dict[str, Any]:
+    """From the gradient of `carafe`'s result, those of the arrays that `wrt` names."""
+    options = (kernel_size, group_size, scale_factor, layout, from_logits, None)
+    return run_gradient(_translate, grad, {"features": features, "masks": masks}, wrt, *options)
 
 
 def _translate(

@@ -9,6 +9,7 @@ from tvmops._workload import Workload
 from tvmops.compute._problem import by_axis
 from tvmops.compute.deformable_conv2d import describe
 from tvmops.ops._call import Specs, given, plain_padding, run, slope_of
+from tvmops.ops._gradient import Wrt, run_gradient
 
 
 def deform_conv2d(
@@ -34,6 +35,27 @@ def deform_conv2d(
     """
     arrays = {"x": x, "offset": offset, "weight": weight, **given(mask=mask, bias=bias)}
     return run(_translate, arrays, stride, padding, dilation, layout, border, negative_slope)
+
+
+def deform_conv2d_grad(
+    grad: Any,
+    x: Any,
+    offset: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    mask: Any = None,
+    *,
+    layout: str = "NCHW",
+    border: str = "zeros",
+    wrt: Wrt = None,
+) -> dict[str, Any]:
+    """From the gradient of `deform_conv2d`'s result, those of the arrays that `wrt` names."""
+    arrays = {"x": x, "offset": offset, "weight": weight, **given(mask=mask, bias=bias)}
+    options = (stride, padding, dilation, layout, border, None)
+    return run_gradient(_translate, grad, arrays, wrt, *options)
 
 
 def _translate(

@@ -8,6 +8,7 @@ from tvmops import _checks as check
 from tvmops._workload import Workload
 from tvmops.compute.depthwise_conv import describe
 from tvmops.ops._call import Specs, given, plain_padding, run, slope_of
+from tvmops.ops._gradient import Wrt, run_gradient
 
 _LAYOUTS = {4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
 
@@ -30,6 +31,23 @@ def depthwise_conv(
     """
     arrays = {"x": x, "weight": weight, **given(bias=bias)}
     return run(_translate, arrays, stride, padding, dilation, layout, negative_slope)
+
+
+def depthwise_conv_grad(
+    grad: Any,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *,
+    layout: str | None = None,
+    wrt: Wrt = None,
+) -> dict[str, Any]:
+    """From the gradient of `depthwise_conv`'s result, those of the arrays that `wrt` names."""
+    arrays = {"x": x, "weight": weight, **given(bias=bias)}
+    return run_gradient(_translate, grad, arrays, wrt, stride, padding, dilation, layout, None)
 
 
 def _translate(

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvmops import _checks as check
 from tvmops._workload import Workload
-from tvmops.compute.leaky_relu import describe
+from tvmops.compute.leaky_relu import describe, describe_grad
 from tvmops.ops._arrays import kind_of
 from tvmops.ops._call import Specs, run
 
@@ -21,9 +21,29 @@ def leaky_relu(x: Any, alpha: float = 0.01, *, out: Any = None) -> Any:
     result = _run(
         kind.permuted(x, order), alpha, None if out is None else kind.permuted(out, order)
     )
-    return (
-        kind.permuted(result, [order.index(a) for a in range(len(order))]) if out is None else out
-    )
+    return kind.permuted(result, _inverse(order)) if out is None else out
+
+
+def leaky_relu_grad(grad: Any, x: Any, alpha: float = 0.01, *, from_output: bool = False) -> Any:
+    """`grad if x > 0 else alpha * grad`.
+
+    After a call in place only the result is left: pass that as `x`, with `from_output`.
+    """
+    kind = kind_of("x", x)
+    order = kind.memory_order(x)
+    if order is None or kind_of("grad", grad) is not kind or grad.shape != x.shape:
+        return run(_translate_grad, {"grad": grad, "x": x}, alpha, from_output)
+    arrays = {"grad": kind.permuted(grad, order), "x": kind.permuted(x, order)}
+    return kind.permuted(run(_translate_grad, arrays, alpha, from_output), _inverse(order))
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+def _translate_grad(specs: Specs, alpha: float, from_output: bool) -> Workload:
+    problem = describe_grad(specs["grad"], specs["x"], alpha, from_output=from_output)
+    return Workload(problem.name, (specs["grad"], specs["x"], problem.alpha))
 
 
 def _run(x: Any, alpha: float, out: Any) -> Any:

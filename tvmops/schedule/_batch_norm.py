@@ -15,6 +15,7 @@ from tvmops.compute.sparse_batch_norm import (
     Statistics,
     from_deviations,
     merged,
+    origin,
 )
 from tvmops.schedule._stages import Element, Stages
 from tvmops.schedule._tiling import pick
@@ -28,11 +29,6 @@ def takes_statistics(problem: Problem) -> bool:
     return isinstance(problem, Statistics) or (problem.training and not problem.parts)
 
 
-def origin(problem: Problem, values: te.Tensor, c: Any) -> Any:
-    some = tirx.all(tirx.const(True, "bool"), problem.rows > 0)
-    return tirx.if_then_else(some, values(0, c).astype(WIDE), tirx.const(0, WIDE))
-
-
 def power(squared: Any, deviation: Any, exists: Any) -> Any:
     return tirx.if_then_else(
         exists, pick(squared, [deviation, deviation * deviation]), tirx.const(0, WIDE)
@@ -43,9 +39,7 @@ def moments_of(
     stages: Stages, problem: Problem, values: te.Tensor, sums: Sums | None
 ) -> Callable[[Any], Moments] | None:
     if sums is not None:
-        return lambda c: from_deviations(
-            problem.rows, origin(problem, values, c), sums(0, c), sums(1, c)
-        )
+        return lambda c: from_deviations(problem.rows, origin(values, c), sums(0, c), sums(1, c))
     if not (isinstance(problem, BatchNorm) and problem.parts):
         return None
     parts = stages.read("statistics")

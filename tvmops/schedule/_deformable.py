@@ -9,16 +9,16 @@ from tvm import te
 
 from tvmops._checks import MAX_SIDE, is_static
 from tvmops.compute.deformable_conv2d import Corner, Deformable
-from tvmops.schedule._stages import Stages
+from tvmops.schedule._frame import Frame
 from tvmops.schedule._tiling import pick
 
 
-def require_exact_coordinates(stages: Stages, problem: Deformable) -> None:
+def require_exact_coordinates(frame: Frame, problem: Deformable) -> None:
     """What the compute checks of a size that it knows."""
     for size, padding in zip(problem.window.size, problem.window.most_padding, strict=True):
         if not is_static(size):
             message = f"data: expected sides from 1 to {MAX_SIDE} with padding"
-            stages.require(te.all(size > 0, size <= MAX_SIDE - sum(padding)), message)
+            frame.require(te.all(size > 0, size <= MAX_SIDE - sum(padding)), message)
 
 
 def corner_table(

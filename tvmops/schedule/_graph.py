@@ -44,10 +44,21 @@ def _follows_operator(tensor: te.Tensor) -> bool:
     return read_call(tensor) is not None or any(map(_follows_operator, tensor.op.input_tensors))
 
 
+def find_results(name: str, outs: Any) -> list[Call]:
+    """`outs` must be results of one call, with no stage after them."""
+    _check_list(outs)
+    calls = [call for tensor in outs if (call := read_call(tensor)) and call.name == name]
+    if not calls or len({c.output for c in calls if _same_call(c, calls[0])}) < len(outs):
+        raise ValueError(
+            f"outs: expected results of one call of tvmops.compute.{name}, each once and as they "
+            f"are, got {[tensor.op.name for tensor in outs]}"
+        )
+    return calls
+
+
 def find_call(name: str, outs: Any) -> tuple[te.Tensor, Call]:
     """The operator's main result, which leads to `outs[0]`. Other `outs` are its side results."""
-    if not isinstance(outs, Sequence) or not all(isinstance(t, te.Tensor) for t in outs):
-        raise TypeError(f"outs: expected a list of TE tensors, got {outs!r}")
+    _check_list(outs)
     calls = [(tensor, call) for tensor in upstream(outs[:1]) if (call := read_call(tensor))]
     found = next(((t, call) for t, call in calls if (call.name, call.output) == (name, 0)), None)
     if found is None:
@@ -57,8 +68,7 @@ def find_call(name: str, outs: Any) -> tuple[te.Tensor, Call]:
         )
     for tensor in outs[1:]:
         side = read_call(tensor)
-        same = side and (side.name, side.options) == (name, found[1].options) and side.output
-        if not (side and same and _same_tensors(side.operands, found[1].operands)):
+        if not (side and side.output and _same_call(side, found[1])):
             raise ValueError(
                 f"outs: expected after the first only other results of that call of {name}, "
                 f"got {tensor.op.name!r}"
@@ -66,18 +76,25 @@ def find_call(name: str, outs: Any) -> tuple[te.Tensor, Call]:
     return found
 
 
-def _same_tensors(a: dict[str, te.Tensor], b: dict[str, te.Tensor]) -> bool:
-    return a.keys() == b.keys() and all(a[key].op.same_as(b[key].op) for key in a)
+def _check_list(outs: Any) -> None:
+    if not isinstance(outs, Sequence) or not all(isinstance(t, te.Tensor) for t in outs):
+        raise TypeError(f"outs: expected a list of TE tensors, got {outs!r}")
+
+
+def _same_call(a: Call, b: Call) -> bool:
+    if (a.name, a.options, list(a.operands)) != (b.name, b.options, list(b.operands)):
+        return False
+    return all(tensor.op.same_as(b.operands[key].op) for key, tensor in a.operands.items())
 
 
 def inline(
     tensor: te.Tensor,
     index: Sequence[Any],
-    result: te.Tensor,
+    result: te.Tensor | None,
     load: Callable[[te.Tensor, Sequence[Any]], Any],
 ) -> Any:
     """The value of `tensor` at `index`, with `load` giving that of inputs and of `result`."""
-    if is_input(tensor) or tensor.op.same_as(result.op):
+    if is_input(tensor) or (result is not None and tensor.op.same_as(result.op)):
         return load(tensor, index)
     stage = tensor.op
     if not isinstance(stage, te.ComputeOp) or len(stage.reduce_axis):

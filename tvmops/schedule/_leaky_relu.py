@@ -16,11 +16,11 @@ def in_chunks(stages: Stages, problem: LeakyRelu, vectors: int, lanes: int) -> s
     """The flattened tensor as (chunk, vector, lane). No element is visited twice, so the output may
     be the input."""
     length = stages.extent("length", math.prod(problem.out_shape))
-    x = stages.read("x", (length,))
+    operands = [stages.read(key, (length,)) for key in problem.operand_shapes]
 
     def element(chunk: Any, vector: Any, lane: Any) -> Element:
         at = (chunk * vectors + vector) * lanes + lane
-        return Element(problem.of(x(at)), (at,), at < length)
+        return Element(problem.of(*(operand(at) for operand in operands)), (at,), at < length)
 
     chunks = stages.extent("chunks", ceil_div(length, vectors * lanes))
     stages.write((chunks, vectors, lanes), (length,), element)

@@ -32,10 +32,10 @@ def wrap(
     alignment: int | None,
 ) -> tirx.PrimFunc:
     """A function of `params` round `inner`, whose tensors are views of `viewed`."""
-    buffers = [_unaligned_buffer(tensor) for tensor in params]
+    buffers = [unaligned_buffer(tensor) for tensor in params]
     too_large = f"expected at most {check.MAX_ELEMENTS} elements"
     body = [
-        assertion(_elements(tensor.shape) <= check.MAX_ELEMENTS, f"{tensor.op.name}: {too_large}")
+        assertion(elements(tensor.shape) <= check.MAX_ELEMENTS, f"{tensor.op.name}: {too_large}")
         for tensor in params
         if not check.is_static(*check.extents_of(tensor))
     ]
@@ -59,7 +59,7 @@ def wrap(
 
 def unless_empty(function: tirx.PrimFunc, out: te.Tensor) -> tirx.PrimFunc:
     """A GPU refuses a launch of no blocks. TVM puts no barrier under an `if`, hence the loop."""
-    root, turns = function.body.block, cast_index(te.min(_elements(out.shape), 1))
+    root, turns = function.body.block, cast_index(te.min(elements(out.shape), 1))
     once = tirx.For(te.var("once"), 0, turns, tirx.ForKind.SERIAL, root.body)
     block = s_tir.SBlock([], [], [], "root", once, None, root.alloc_buffers)
     return function.with_body(s_tir.SBlockRealize([], True, block))
@@ -87,11 +87,11 @@ def assertion(condition: Any, message: str) -> Any:
     return tirx.AssertStmt(condition, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
 
 
-def _unaligned_buffer(tensor: te.Tensor) -> Any:
+def unaligned_buffer(tensor: te.Tensor) -> Any:
     """Left to itself, TVM assumes 64-byte alignment and crashes on anything less."""
     itemsize = tvm.DataType(str(tensor.dtype)).itemsize
     return tirx.decl_buffer(tensor.shape, tensor.dtype, tensor.op.name, data_alignment=itemsize)
 
 
-def _elements(shape: Sequence[Any]) -> Any:
+def elements(shape: Sequence[Any]) -> Any:
     return math.prod(extent.astype("int64") for extent in shape)

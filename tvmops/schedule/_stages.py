@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tvm
@@ -21,20 +20,13 @@ from tvmops import _checks as check
 from tvmops._checks import Extent
 from tvmops.compute._problem import narrowed, read_call
 from tvmops.schedule import _graph as graph
+from tvmops.schedule._frame import Frame
 from tvmops.schedule._graph import cast_index
 from tvmops.schedule._interior import split_off_interiors
 from tvmops.schedule._narrowing import narrow_loops
 from tvmops.schedule._placement import placed, redirect_stores
-from tvmops.schedule._signature import assertion, parameters, unless_empty, wrap
-from tvmops.schedule._tiling import Jobs, ravel, reshaped
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A tensor's shape as the stages see it: constants, and 32-bit variables of their own."""
-
-    shape: tuple[Extent, ...]
-    dtype: str
+from tvmops.schedule._signature import unless_empty, wrap
+from tvmops.schedule._tiling import ravel, reshaped
 
 
 class Element(NamedTuple):
@@ -44,56 +36,23 @@ class Element(NamedTuple):
     """False where a tile overhangs the output."""
 
 
-class Stages:
+class Stages(Frame):
     def __init__(
         self, name: str, outs: Any, args: Sequence[te.Tensor] | None, *, prepacked: bool = False
     ) -> None:
-        outs = [outs] if isinstance(outs, te.Tensor) else outs
-        self._result, (_, self._operands, self.options, _) = graph.find_call(name, outs)
+        self._result, found = graph.find_call(name, outs)
+        super().__init__(found, outs, args)
         self._out = outs[0]
         self._sides = {call.output: t for t in outs[1:] if (call := read_call(t))}
-        inputs = [tensor for tensor in graph.upstream(outs) if graph.is_input(tensor)]
-        self._params = parameters(inputs, outs, args)
         self._stops: dict[Any, Any] = {}
         self._needed: dict[Any, Any] = {}
         self._views: list[tuple[te.Tensor, int]] = []
         self._outputs: list[tuple[te.Tensor, te.Tensor]] = []
-        self._bound: dict[Any, Any] = {}
-        self._conditions: list[tuple[Any, str]] = []
-        self._sizes = {var: self._bind(var.name, var) for var in _variables(self._params)}
         self.plain: list[str] = []
         """The stages that need only a simple schedule."""
         self._prepacked = prepacked
         self.packing: tuple[int, te.Tensor, te.Tensor] | None = None
         """If prepacked: the weight's place among the parameters, the weight, its packed form."""
-
-    def operands(self) -> dict[str, Operand]:
-        return {key: self._operand(tensor) for key, tensor in self._operands.items()}
-
-    def has(self, operand: str) -> bool:
-        return operand in self._operands
-
-    def extent(self, name: str, value: Extent) -> Extent:
-        """Names a run-time size, since TVM's analyses cope with a variable but not a formula."""
-        if check.is_static(value) or isinstance(value, tirx.Var):
-            return value
-        return int(value) if isinstance(value, tirx.IntImm) else self._bind(name, value)
-
-    def jobs(self, *extents: Extent) -> Jobs:
-        named = tuple(self.extent("extent", extent) for extent in extents)
-        return Jobs(self.extent("jobs", math.prod(named)), named)
-
-    def require(self, condition: Any, message: str) -> None:
-        """Makes the function raise a ValueError when it runs, unless `condition` holds."""
-        self._conditions.append((condition, message))
-
-    def require_shapes(self, shapes: dict[str, tuple[Extent, ...]]) -> None:
-        """Makes the function check, when it runs, the extents that could not be checked before."""
-        for key, operand in self.operands().items():
-            for axis, (given, expected) in enumerate(zip(operand.shape, shapes[key], strict=True)):
-                if not check.is_static(given, expected) and given is not expected:
-                    message = f"{key}: expected the extent {expected} on axis {axis}"
-                    self.require(tirx.EQ(*map(cast_index, (given, expected))), message)
 
     def read(self, operand: str, shape: Sequence[Extent] | None = None) -> te.Tensor:
         """An operand, reshaped to `shape`."""
@@ -188,10 +147,6 @@ class Stages:
         self, schedule: s_tir.Schedule | None, alignment: int | None, runs_when_empty: bool
     ) -> tirx.PrimFunc:
         """The scheduled loops, if there is any work, under the user's signature."""
-        prologue = [
-            *(tirx.Bind(var, value) for var, value in self._bound.items()),
-            *(assertion(*condition) for condition in self._conditions),
-        ]
         inner = None
         if schedule is not None:
             inner = schedule.mod["main"]
@@ -203,31 +158,12 @@ class Stages:
             if not (runs_when_empty or check.is_static(*check.extents_of(self._out))):
                 inner = unless_empty(inner, self._out)
         viewed = [parameter for _, parameter in self._views]
-        return wrap("main", self._params, prologue, inner, viewed, alignment)
+        return wrap("main", self._params, self._prologue(), inner, viewed, alignment)
 
     def _add_output(self, tensor: te.Tensor, stage: te.Tensor) -> None:
         elements = self.extent("elements", math.prod(self._operand(tensor).shape))
         self._outputs.append((stage, self._view(tensor, [elements])))
         self._views.append((stage, self._parameter(tensor)))
-
-    def _bind(self, name: str, value: Any) -> Any:
-        var = te.var(name)
-        self._bound[var] = cast_index(value)
-        return var
-
-    def _operand(self, tensor: te.Tensor) -> Operand:
-        extents = check.extents_of(tensor)
-        shape = (e if check.is_static(e) else self._inner(e) for e in extents)
-        return Operand(tuple(shape), str(tensor.dtype))
-
-    def _inner(self, extent: Any) -> Any:
-        if isinstance(extent, tirx.Var):
-            return self._sizes[extent]
-        return cast_index(self._with_inner_sizes(extent))
-
-    def _with_inner_sizes(self, value: Any) -> Any:
-        sizes = {outer: inner.astype(str(outer.ty)) for outer, inner in self._sizes.items()}
-        return graph.substitute(value, sizes)
 
     def _inline(self, tensor: te.Tensor, index: Sequence[Any], load: Any) -> Any:
         return self._with_inner_sizes(graph.inline(tensor, index, self._result, load))
@@ -240,16 +176,6 @@ class Stages:
         view = te.placeholder(tuple(shape), tensor.dtype, f"{tensor.op.name}_view")
         self._views.append((view, self._parameter(tensor)))
         return view
-
-    def _parameter(self, tensor: te.Tensor) -> int:
-        found = graph.position(tensor, self._params)
-        assert found is not None  # `parameters` saw to that
-        return found
-
-
-def _variables(tensors: Sequence[te.Tensor]) -> list[Any]:
-    extents = (extent for tensor in tensors for extent in tensor.shape)
-    return list(dict.fromkeys(extent for extent in extents if isinstance(extent, tirx.Var)))
 
 
 def _not_element_wise(out: te.Tensor) -> ValueError:

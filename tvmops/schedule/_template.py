@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,10 @@ from tvm import s_tir, te, tirx
 from tvm.target import Target
 
 from tvmops.compute._problem import DEFINITIONS, Definition, Problem, is_idle, is_sized
+from tvmops.schedule._frame import Frame
 from tvmops.schedule._knobs import Config, Space
 from tvmops.schedule._lookup import tuned_config
+from tvmops.schedule._nest import Nest
 from tvmops.schedule._signature import standalone
 from tvmops.schedule._stages import Stages
 
@@ -40,7 +43,9 @@ class Template:
     backend: Backend
     space: Callable[[Any, Any], Space]
     default: Callable[[Any, Any], Config]
-    apply: Callable[[Stages, Any, Any, Config], s_tir.Schedule]
+    apply: Callable[[Any, Any, Any, Config], s_tir.Schedule | None]
+    """Given `Stages`, it returns their schedule. Given a `Nest`, it writes its loops there."""
+    nest: type[Nest] | None = None
 
 
 @dataclass(frozen=True)
@@ -78,8 +83,14 @@ class Schedule:
         return f"<{self._template.backend.kind} schedule of {self._definition.name}>"
 
 
-def schedule_of(compute: Callable[..., Any], template: Template) -> Schedule:
-    return Schedule(DEFINITIONS[compute], template)
+def schedules_in(package: str) -> dict[str, Schedule]:
+    """Pairs each compute with the template in the file of the same name."""
+    schedules = {}
+    for definition in DEFINITIONS.values():
+        file = definition.compute.__module__.rpartition(".")[2]
+        template = importlib.import_module(f"{package}.{file}").TEMPLATE
+        schedules[f"schedule_{definition.name}"] = Schedule(definition, template)
+    return schedules
 
 
 @dataclass(frozen=True)
@@ -114,17 +125,19 @@ class Scheduler:
         prepacked: bool = False,
     ) -> tvm.IRModule:
         """With `prepacked`, "main" takes its weight from a second function, "pack"."""
-        stages = Stages(self.definition.name, outs, args, prepacked=prepacked)
         backend = self.template.backend
-        problem = self.definition.describe(**stages.operands(), **stages.options)
-        stages.require_shapes(problem.operand_shapes)
+        outs = [outs] if isinstance(outs, te.Tensor) else outs
+        if self.template.nest is not None:
+            nest = self.template.nest(self.definition.name, outs, args, self.chip)
+            problem = self._problem(nest)
+            self.template.apply(nest, problem, self.chip, self._knobs(problem, config))
+            return tvm.IRModule({"main": backend.finish(nest.function(backend.alignment))})
+
+        stages = Stages(self.definition.name, outs, args, prepacked=prepacked)
+        problem = self._problem(stages)
         if is_idle(problem):
             return tvm.IRModule({"main": stages.function(None, None, False)})
-
-        if config is None:
-            config = self.tuned(problem) or {}
-        knobs = self.space(problem).checked({**self.default(problem), **config})
-        sch = self.template.apply(stages, problem, self.chip, knobs)
+        sch = self.template.apply(stages, problem, self.chip, self._knobs(problem, config))
         plain = backend.schedule_plain
         for stage in stages.plain:
             plain(sch, stage)
@@ -136,3 +149,13 @@ class Scheduler:
             pack = standalone("pack", weight, packed, plain)
             functions["pack"] = pack.with_attr("tvmops_weight", index)
         return tvm.IRModule(functions)
+
+    def _problem(self, frame: Frame) -> Problem:
+        problem = self.definition.describe(**frame.operands(), **frame.options)
+        frame.require_shapes(problem.operand_shapes)
+        return problem
+
+    def _knobs(self, problem: Problem, config: Mapping[str, int] | None) -> Config:
+        if config is None:
+            config = self.tuned(problem) or {}
+        return self.space(problem).checked({**self.default(problem), **config})

@@ -113,6 +113,10 @@ def at_least(value: Extent, least: int) -> Extent:
     return max(value, least) if is_static(value) else te.max(value, least)
 
 
+def at_most(value: Extent, most: Extent) -> Extent:
+    return min(value, most) if is_static(value, most) else te.min(value, most)
+
+
 def fuse(sch: s_tir.Schedule, loops: Sequence[Any]) -> Any:
     return sch.fuse(*loops) if len(loops) > 1 else loops[0]
 

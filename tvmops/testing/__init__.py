@@ -2,9 +2,14 @@
 
 from tvmops.testing._cuda.runner import CudaRunner, CudaRunnerError
 from tvmops.testing.carafe import carafe_nchw_python, carafe_nhwc_python
+from tvmops.testing.carafe_grad import carafe_nchw_grad_python, carafe_nhwc_grad_python
 from tvmops.testing.deformable_conv2d import (
     deformable_conv2d_nchw_python,
     deformable_conv2d_nhwc_python,
+)
+from tvmops.testing.deformable_conv2d_grad import (
+    deformable_conv2d_nchw_grad_python,
+    deformable_conv2d_nhwc_grad_python,
 )
 from tvmops.testing.depthwise_conv import (
     depthwise_conv2d_nchw_python,
@@ -12,24 +17,45 @@ from tvmops.testing.depthwise_conv import (
     depthwise_conv3d_ncdhw_python,
     depthwise_conv3d_ndhwc_python,
 )
-from tvmops.testing.leaky_relu import leaky_relu_python
+from tvmops.testing.depthwise_conv_grad import (
+    depthwise_conv2d_nchw_grad_python,
+    depthwise_conv2d_nhwc_grad_python,
+    depthwise_conv3d_ncdhw_grad_python,
+    depthwise_conv3d_ndhwc_grad_python,
+)
+from tvmops.testing.leaky_relu import leaky_relu_grad_python, leaky_relu_python
 from tvmops.testing.sparse_batch_norm import (
     sparse_batch_norm_python,
     sparse_batch_norm_statistics_python,
+)
+from tvmops.testing.sparse_batch_norm_grad import (
+    sparse_batch_norm_grad_python,
+    sparse_batch_norm_grad_sums_python,
 )
 
 __all__ = [
     "CudaRunner",
     "CudaRunnerError",
+    "carafe_nchw_grad_python",
     "carafe_nchw_python",
+    "carafe_nhwc_grad_python",
     "carafe_nhwc_python",
+    "deformable_conv2d_nchw_grad_python",
     "deformable_conv2d_nchw_python",
+    "deformable_conv2d_nhwc_grad_python",
     "deformable_conv2d_nhwc_python",
+    "depthwise_conv2d_nchw_grad_python",
     "depthwise_conv2d_nchw_python",
+    "depthwise_conv2d_nhwc_grad_python",
     "depthwise_conv2d_nhwc_python",
+    "depthwise_conv3d_ncdhw_grad_python",
     "depthwise_conv3d_ncdhw_python",
+    "depthwise_conv3d_ndhwc_grad_python",
     "depthwise_conv3d_ndhwc_python",
+    "leaky_relu_grad_python",
     "leaky_relu_python",
+    "sparse_batch_norm_grad_python",
+    "sparse_batch_norm_grad_sums_python",
     "sparse_batch_norm_python",
     "sparse_batch_norm_statistics_python",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,17 +53,8 @@ def carafe_nhwc_python(
     """The reference for `tvmops.compute.carafe_nhwc`. It sums in float64."""
     batch, height, width, channels = features.shape
     k, groups, s = kernel_size, group_size, scale_factor
-    weights = masks.astype(np.float64)
+    weights = weights_of(masks, features.shape, k, groups, s, from_logits)
     with np.errstate(invalid="ignore"):
-        if from_logits:
-            weights = weights.reshape(batch, height, width, groups, k * k, s * s)
-            weights = np.exp(weights - weights.max(axis=4, keepdims=True))
-            weights = (weights / weights.sum(axis=4, keepdims=True)).swapaxes(4, 5)
-        else:
-            weights = weights.reshape(batch, height, s, width, s, groups, k * k)
-            weights = weights.transpose(0, 1, 3, 5, 2, 4, 6).reshape(
-                batch, height, width, groups, s * s, k * k
-            )
         padded = np.pad(features.astype(np.float64), [(0, 0), *[(k // 2, k // 2)] * 2, (0, 0)])
         out = np.empty((batch, height, s, width, s, groups, channels // groups))
         for n, y in np.ndindex(batch, height):
@@ -72,6 +64,22 @@ def carafe_nhwc_python(
                 (weights[n, y] @ windows).reshape(width, groups, s, s, -1).transpose(2, 0, 3, 1, 4)
             )
     return rounded(out.reshape(batch, height * s, width * s, channels), features.dtype)
+
+
+def weights_of(
+    masks: Array, shape: Sequence[int], k: int, groups: int, s: int, from_logits: bool
+) -> Array:
+    """Channels-last masks for features of `shape`, as (n, y, x, group, phase, tap)."""
+    (batch, height, width, _), wide = shape, masks.astype(np.float64)
+    if not from_logits:
+        wide = wide.reshape(batch, height, s, width, s, groups, k * k).transpose(
+            0, 1, 3, 5, 2, 4, 6
+        )
+        return wide.reshape(batch, height, width, groups, s * s, k * k)
+    logits = wide.reshape(batch, height, width, groups, k * k, s * s).swapaxes(4, 5)
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+        return powers / powers.sum(axis=-1, keepdims=True)
 
 
 def workload(

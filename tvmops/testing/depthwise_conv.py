@@ -94,13 +94,17 @@ def depthwise_conv2d_nhwc_python(
     bias: Array | None = None,
 ) -> Array:
     """The reference for `tvmops.compute.depthwise_conv2d_nhwc`."""
-    if kernel_layout is None:
-        kernel_layout = "HWOI" if Filter.shape[2] == Input.shape[-1] else "OIHW"
-    order = {"OIHW": (0, 1, 2, 3), "HWOI": (2, 3, 0, 1), "HWIO": (3, 2, 0, 1)}[kernel_layout]
-    weights = Filter.transpose(order)
+    weights = Filter.transpose(filter_order(Input, Filter, kernel_layout))
     return depthwise_conv3d_ndhwc_python(
         Input, weights, stride, padding, dilation, out_dtype, bias=bias
     )
+
+
+def filter_order(Input: Array, Filter: Array, kernel_layout: str | None) -> tuple[int, ...]:
+    """The transposition that makes an NHWC convolution's filter OIHW."""
+    if kernel_layout is None:
+        kernel_layout = "HWOI" if Filter.shape[2] == Input.shape[-1] else "OIHW"
+    return {"OIHW": (0, 1, 2, 3), "HWOI": (2, 3, 0, 1), "HWIO": (3, 2, 0, 1)}[kernel_layout]
 
 
 def workload(

@@ -20,9 +20,16 @@ inputs = uniform_inputs
 
 def leaky_relu_python(x: Array, alpha: float = 0.01) -> Array:
     """The reference for `tvmops.compute.leaky_relu`."""
-    wide: Array = x.astype(np.float64 if x.dtype == np.float64 else np.float32)
+    return leaky_relu_grad_python(x, x, alpha)
+
+
+def leaky_relu_grad_python(
+    grad: Array, x: Array, alpha: float = 0.01, *, from_output: bool = False
+) -> Array:
+    """The reference for `tvmops.compute.leaky_relu_grad`."""
+    wide: Array = grad.astype(np.float64 if x.dtype == np.float64 else np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
-        return rounded(np.where(wide > 0, wide, wide * wide.dtype.type(alpha)), x.dtype)
+        return rounded(np.where(x > 0, wide, wide * wide.dtype.type(alpha)), x.dtype)
 
 
 def expected(reference: Callable[..., Any], call: Workload, arrays: Sequence[Array]) -> list[Array]:

@@ -75,6 +75,8 @@ def workload(
     values = TensorSpec((size, channels), dtype)
     if op.endswith("statistics"):
         return Workload(op, (values,))
+    if op.endswith("sums"):
+        return Workload(op, (values, TensorSpec((size, channels), dtype)))
     per_channel = (TensorSpec((channels,), dtype) for _ in range(4))
     return Workload(op, (values, *per_channel), {"training": training}, negative_slope)
 

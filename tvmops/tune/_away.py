@@ -140,17 +140,19 @@ def _run_job(machine: _Machine, manifest: Manifest, job: Job, log: Path) -> dict
         if tried[0] in ranked:
             ms["default"] = tried[0].cost * 1e3
         wait_until_idle()
-        ms |= _peers(machine, job, arrays, sample.expected[0])
+        ms |= _peers(machine, job, arrays, sample.expected)
     return {"op": job.workload.op, "label": job.label, "errors": errors, "ms": ms}
 
 
-def _peers(machine: _Machine, job: Job, arrays: list[Array], expected: Array) -> dict[str, float]:
+def _peers(
+    machine: _Machine, job: Job, arrays: list[Array], expected: list[Array]
+) -> dict[str, float]:
     suite, ms = SUITES[job.suite], {}
     if job.for_peers is None:
         return {}
     if job.workload.op != job.for_peers.op:
         arrays = [np.ascontiguousarray(array) for array in suite.to_channels_first(arrays)]
-        expected = np.moveaxis(expected, -1, 1)
+    expected = suite.checked(expected, job.workload.op != job.for_peers.op)
     for peer in suite.contenders:
         installed = all(map(importlib.util.find_spec, peer.packages))
         if "torch" in peer.packages and installed and machine.device in peer.devices:

@@ -46,7 +46,7 @@ def _apply(stages: Stages, problem: Carafe, gpu: Gpu, config: Config) -> s_tir.S
     grid = threads.Grid(stages, config["threads"], problem.phases // phases, *extents)
 
     def given(n: Any, y: Any, x: Any, g: Any, tap: Any, phase: Any) -> Any:
-        return problem.mask(masks, n, y, x, g, phase, tap)
+        return problem.mask(masks, n, y, x, g, tap, phase)
 
     weights = given
     if problem.from_logits:

@@ -62,7 +62,7 @@ class _Tiled:
 
     def positions(self) -> te.Tensor:
         """For each tap of a segment: every pixel's y, x and mask."""
-        problem, sizes, window = self.problem, self.sizes, self.problem.window
+        problem, sizes = self.problem, self.sizes
         slots = problem.offset_groups * problem.taps
         offset = self.per_pixel("offset", 2 * slots)
         mask = self.per_pixel("mask", slots) if self.stages.has("mask") else None
@@ -72,11 +72,8 @@ class _Tiled:
             n, pixel = row // self.pixels, row % self.pixels
             channel = g * problem.group_inputs + sizes.first_channel(segment)
             slot = channel // problem.offset_channels * problem.taps + tap
-            grid = (
-                window.source(0, pixel // self.width, tap // window.kernel[1]),
-                window.source(1, pixel % self.width, tap % window.kernel[1]),
-            )
-            values = [problem.position(a, grid[a], offset(n, pixel, 2 * slot + a)) for a in (0, 1)]
+            shift = [offset(n, pixel, 2 * slot + axis) for axis in (0, 1)]
+            values = problem.positions((pixel // self.width, pixel % self.width), tap, shift)
             if mask is not None:
                 values.append(mask(n, pixel, slot).astype(problem.accumulator))
             return pick(i, values)

@@ -13,7 +13,7 @@ from tvm import s_tir, te
 
 from tvmops._gpu import Gpu
 from tvmops.compute._problem import accumulator_type, is_sized
-from tvmops.compute.sparse_batch_norm import WIDE, BatchNorm
+from tvmops.compute.sparse_batch_norm import WIDE, BatchNorm, origin
 from tvmops.schedule import _batch_norm as shared
 from tvmops.schedule._knobs import Config, Space
 from tvmops.schedule._stages import Element, Stages
@@ -50,7 +50,7 @@ def _sums(
     def of_thread(block: Any, thread: Any, squared: Any) -> Any:
         (share, c), step = grid(block, thread), te.reduce_axis((0, steps), "step")
         row = step * shares + share
-        deviation = values(row, c).astype(WIDE) - shared.origin(problem, values, c)
+        deviation = values(row, c).astype(WIDE) - origin(values, c)
         return te.sum(shared.power(squared, deviation, row < problem.rows), axis=step)
 
     registers = te.compute((*grid.shape, 2), of_thread, name="registers")

@@ -13,7 +13,7 @@ from tvmops.schedule._template import Backend
 from tvmops.schedule._tiling import fuse, spatial_loops
 
 # Up to here, a stage is over before other threads could be woken.
-_SERIAL_ELEMENTS = 2048
+SERIAL_ELEMENTS = 2048
 
 
 def vectorize(sch: s_tir.Schedule, loop: Any, lanes: int, unroll: int = 4) -> None:
@@ -41,7 +41,7 @@ def schedule_plain(sch: s_tir.Schedule, name: str) -> None:
     extents = [sch.get(loop).extent for loop in loops]
     if (
         not all(isinstance(e, tirx.IntImm) for e in extents)
-        or math.prod(map(int, extents)) > _SERIAL_ELEMENTS
+        or math.prod(map(int, extents)) > SERIAL_ELEMENTS
     ):
         parallel(sch, loops[:-1] or loops)
 

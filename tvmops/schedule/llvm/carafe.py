@@ -129,7 +129,7 @@ def _apply(stages: Stages, problem: Carafe, cpu: Cpu, config: Config) -> s_tir.S
         # Pixels past the map repeat its edge; their results go unused.
         n, *at, g = source(job, y, x)
         row, column = (te.min(a, size - 1) for a, size in zip(at, problem.size, strict=True))
-        return problem.mask(masks, n, row, column, g, phase, tap)
+        return problem.mask(masks, n, row, column, g, tap, phase)
 
     shape = (jobs.count, *tile, problem.taps, problem.phases)
     weights = (

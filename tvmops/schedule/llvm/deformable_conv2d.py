@@ -89,14 +89,8 @@ class _Tiled:
             tap = sizes.tap(step, k)
             group = sizes.channel(step, run * sizes.run) // problem.offset_channels
             slot = group * problem.taps + tap
-            values = [
-                problem.position(
-                    axis,
-                    window.source(axis, grid(job, axis, p), along),
-                    offset(job, p, 2 * slot + axis),
-                )
-                for axis, along in enumerate((tap // window.kernel[1], tap % window.kernel[1]))
-            ]
+            shift = [offset(job, p, 2 * slot + axis) for axis in (0, 1)]
+            values = problem.positions([grid(job, axis, p) for axis in (0, 1)], tap, shift)
             if mask is not None:
                 values.append(mask(job, p, slot).astype(problem.accumulator))
             return pick(i, values)

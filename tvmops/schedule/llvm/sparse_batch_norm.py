@@ -14,7 +14,7 @@ from tvm import s_tir, te, tirx
 
 from tvmops._target import Cpu
 from tvmops.compute._problem import accumulator_type
-from tvmops.compute.sparse_batch_norm import WIDE, BatchNorm
+from tvmops.compute.sparse_batch_norm import WIDE, BatchNorm, origin
 from tvmops.schedule import _batch_norm as shared
 from tvmops.schedule._interior import mark_interior
 from tvmops.schedule._knobs import Config, Space
@@ -55,7 +55,7 @@ class _Tiled:
         shape = (channels.count, 2, channels.width)
         origins = te.compute(
             (self.problem.channels,),
-            lambda c: shared.origin(self.problem, self.values, c),
+            lambda c: origin(self.values, c),
             "origins",
         )
 

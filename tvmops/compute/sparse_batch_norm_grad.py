@@ -1,0 +1,246 @@
+"""The gradients of sparse batch norm.
+
+With d = values - mean and r = 1 / sqrt(variance + eps), for each channel:
+
+    bias_grad = sum(grad)            weight_grad = r * sum(grad * d)
+    values_grad = weight * r * (grad - mean(grad) - d * r**2 * mean(grad * d))
+
+Outside training the statistics are constants, and the last two terms go. One pass over the rows
+gives all the `Sums` that these need, the statistics included, so the forward pass saves nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tvm import te, tirx
+
+from tvmops import _checks as check
+from tvmops._checks import Extent, Shaped
+from tvmops.compute._gradient import Gradient, check_grad, result_stages, wanted
+from tvmops.compute._problem import accumulator_type, call_attrs, define
+from tvmops.compute.sparse_batch_norm import (
+    OPERANDS,
+    WIDE,
+    BatchNorm,
+    Statistics,
+    count_parts,
+    describe_statistics,
+    from_deviations,
+    origin,
+)
+from tvmops.compute.sparse_batch_norm import describe as describe_forward
+
+
+class Sums(NamedTuple):
+    """One channel's, in the order in which they are stored. The first three are its `Moments`."""
+
+    rows: Any
+    mean: Any
+    squares: Any
+    grad: Any
+    product: Any
+    """The sum of grad * (values - mean)."""
+
+    @classmethod
+    def of(cls, rows: Any, about: Any, totals: Sequence[Any]) -> Sums:
+        """From the totals of `terms` `about` any origin."""
+        moments = from_deviations(rows, about, *totals[:2])
+        shift = totals[0] / te.max(moments.rows, 1)
+        return cls(*moments, totals[2], totals[3] - shift * totals[2])
+
+    def product_about(self, mean: Any) -> Any:
+        return self.product + (self.mean - mean) * self.grad
+
+    def addends(self, mean: Any) -> list[Any]:
+        """What it adds to the last three sums of a whole whose mean is `mean`."""
+        spread = self.squares + self.rows * (self.mean - mean) * (self.mean - mean)
+        return [spread, self.grad, self.product_about(mean)]
+
+
+def terms(deviation: Any, grad: Any) -> list[Any]:
+    return [deviation, deviation * deviation, grad, grad * deviation]
+
+
+@dataclass(frozen=True)
+class GradSums(Statistics):
+    name = "sparse_batch_norm_grad_sums"
+
+    @property
+    def out_shape(self) -> tuple[Extent, ...]:
+        return len(Sums._fields), self.channels
+
+    @property
+    def operand_shapes(self) -> dict[str, tuple[Extent, ...]]:
+        return dict.fromkeys(("grad", "values"), (self.rows, self.channels))
+
+
+@dataclass(frozen=True)
+class BatchNormGrad(Gradient[BatchNorm]):
+    parts: int
+    """How many processes' sums were given; none if it takes its own."""
+    rank: int = field(compare=False)
+
+    @property
+    def operand_shapes(self) -> dict[str, tuple[Extent, ...]]:
+        shape = (self.parts, len(Sums._fields), self.forward.channels)
+        return super().operand_shapes | {"sums": shape}
+
+    def of_parameters(self, given: Mapping[str, Any], own: Sums, whole: Sums) -> dict[str, Any]:
+        """One channel's gradients of the weight and the bias, from this process's rows."""
+        mean, rate = self._spread(given, whole)
+        return {"weight": own.product_about(mean) * rate, "bias": own.grad}
+
+    def coefficients(self, given: Mapping[str, Any], whole: Sums | None) -> list[Any]:
+        """One channel's arguments for `of_values`."""
+        (mean, rate), real = self._spread(given, whole), accumulator_type(self.forward.dtype)
+        scale = given["weight"].astype(WIDE) * rate if "weight" in given else rate
+        if whole is None or not self.forward.training:
+            return [scale.astype(real)]
+        rows, centre = te.max(whole.rows, 1), mean.astype(real)
+        tilt = rate * rate * whole.product / rows
+        shift = whole.grad / rows - (mean - tirx.Cast(WIDE, centre)) * tilt
+        return [value.astype(real) for value in (scale, centre, tilt, shift)]
+
+    def of_values(self, grad: Any, value: Any, scale: Any, *training: Any) -> Any:
+        if not training:
+            return grad * scale
+        centre, tilt, shift = training
+        return (grad - shift - (value - centre) * tilt) * scale
+
+    def _spread(self, given: Mapping[str, Any], whole: Sums | None) -> tuple[Any, Any]:
+        """The mean, and one over the deviation."""
+        if whole is not None and self.forward.training:
+            mean, variance = whole.mean, whole.squares / te.max(whole.rows, 1)
+        else:
+            mean, variance = (given[key].astype(WIDE) for key in ("running_mean", "running_var"))
+        return mean, 1 / te.sqrt(variance + tirx.const(self.forward.eps, WIDE))
+
+
+def describe_sums(grad: Shaped, values: Shaped, *, data_format: str = "NDHWC") -> GradSums:
+    own = describe_statistics(values, data_format=data_format)
+    check_grad(grad, (own.rows, own.channels), own.dtype)
+    return GradSums(own.rows, own.channels, own.dtype)
+
+
+def describe(
+    grad: Shaped,
+    values: Shaped,
+    weight: Shaped | None = None,
+    bias: Shaped | None = None,
+    running_mean: Shaped | None = None,
+    running_var: Shaped | None = None,
+    *,
+    training: bool,
+    eps: float = 1e-5,
+    sums: Shaped | None = None,
+    rank: int | None = None,
+    data_format: str = "NDHWC",
+    wrt: Any = None,
+) -> BatchNormGrad:
+    operands = (values, weight, bias, running_mean, running_var)
+    problem = describe_forward(*operands, training=training, eps=eps, data_format=data_format)
+    check_grad(grad, problem.out_shape, problem.dtype)
+    parts = count_parts("sums", sums, (len(Sums._fields), problem.channels), training)
+    if parts and not check.integer("rank", rank, least=0) < parts:
+        raise ValueError(f"rank: expected one of the {parts} parts of sums, got {rank}")
+    if rank is not None and not parts:
+        raise ValueError(f"rank: expected None without sums, got {rank!r}")
+    results = wanted(wrt, {"values": values, "weight": weight, "bias": bias})
+    return BatchNormGrad(problem, results, parts, int(rank or 0))
+
+
+def sparse_batch_norm_grad_sums(
+    grad: te.Tensor, values: te.Tensor, *, data_format: str = "NDHWC"
+) -> te.Tensor:
+    """(5, channels) in float64: the statistics, sum(grad), and sum(grad * (values - mean))."""
+    problem, sums = describe_sums(grad, values, data_format=data_format), _own_sums(grad, values)
+    attrs = call_attrs(problem.name, {"grad": grad, "values": values}, ["grad", "values"])
+    return te.compute(problem.out_shape, lambda i, c: _nth(i, sums(c)), problem.name, attrs=attrs)
+
+
+def sparse_batch_norm_grad(
+    grad: te.Tensor,
+    values: te.Tensor,
+    weight: te.Tensor | None,
+    bias: te.Tensor | None,
+    running_mean: te.Tensor | None,
+    running_var: te.Tensor | None,
+    *,
+    training: bool,
+    eps: float = 1e-5,
+    sums: te.Tensor | None = None,
+    rank: int | None = None,
+    data_format: str = "NDHWC",
+    wrt: Any = None,
+) -> tuple[te.Tensor, ...]:
+    """The gradients of those among `values`, `weight` and `bias` that `wrt` names, by default all.
+
+    `sums` stacks `sparse_batch_norm_grad_sums` from each process, of which this one is `rank`. The
+    gradients of the weight and the bias are then this process's share.
+    """
+    arguments = dict(locals())
+    problem = describe(**arguments)
+    real = accumulator_type(problem.forward.dtype)
+    own = whole = _own_sums(grad, values)
+    if sums is not None:
+        own, whole = lambda c: stored(sums, problem.rank, c), _merged(problem, sums)
+
+    def given(c: Any) -> dict[str, Any]:
+        keys = OPERANDS[1:5]
+        return {key: arguments[key](c) for key in keys if arguments[key] is not None}
+
+    def of_values(row: Any, c: Any) -> Any:
+        pair = (tensor(row, c).astype(real) for tensor in (grad, values))
+        return problem.of_values(*pair, *problem.coefficients(given(c), whole(c)))
+
+    def of_parameter(key: str) -> Callable[[Any], Any]:
+        return lambda c: problem.of_parameters(given(c), own(c), whole(c))[key]
+
+    formulas = {"values": of_values, "weight": of_parameter("weight"), "bias": of_parameter("bias")}
+    return result_stages(problem, arguments, formulas)  # type: ignore[arg-type]
+
+
+def stored(sums: Callable[..., Any], part: Any, c: Any) -> Sums:
+    return Sums(*(sums(part, i, c) for i in range(len(Sums._fields))))
+
+
+def _nth(i: Any, values: Sequence[Any]) -> Any:
+    return tirx.Select(i == 0, values[0], _nth(i - 1, values[1:])) if values[1:] else values[0]
+
+
+def _own_sums(grad: te.Tensor, values: te.Tensor) -> Callable[[Any], Sums]:
+    rows, channels = values.shape
+
+    def total(i: Any, c: Any) -> Any:
+        row = te.reduce_axis((0, te.max(rows, 1)), "row")
+        deviation = values(row, c).astype(WIDE) - origin(values, c)
+        term = _nth(i, terms(deviation, grad(row, c).astype(WIDE)))
+        return te.sum(tirx.if_then_else(row < rows, term, tirx.const(0, WIDE)), axis=row)
+
+    totals = te.compute((4, channels), total, name="totals")
+    return lambda c: Sums.of(rows, origin(values, c), [totals(i, c) for i in range(4)])
+
+
+def _merged(problem: BatchNormGrad, sums: te.Tensor) -> Callable[[Any], Sums]:
+    def summed(count: int, addends: Callable[[Sums, Any], Sequence[Any]]) -> te.Tensor:
+        def entry(i: Any, c: Any) -> Any:
+            part = te.reduce_axis((0, problem.parts), "part")
+            return te.sum(_nth(i, addends(stored(sums, part, c), c)), axis=part)
+
+        return te.compute((count, problem.forward.channels), entry, name=f"merged_{count}")
+
+    first = summed(2, lambda part, _: [part.rows, part.rows * part.mean])
+
+    def mean(c: Any) -> Any:
+        return first(1, c) / te.max(first(0, c), 1)
+
+    rest = summed(3, lambda part, c: part.addends(mean(c)))
+    return lambda c: Sums(first(0, c), mean(c), *(rest(i, c) for i in range(3)))
+
+
+_ROWS = {"grad": ("rows",), "values": ("rows",)}
+define(sparse_batch_norm_grad, describe, _ROWS, always_open=True)
+define(sparse_batch_norm_grad_sums, describe_sums, _ROWS, always_open=True)

@@ -1,0 +1,114 @@
+"""CARAFE's gradients on a GPU, as gathers with no atomics.
+
+For the features, a thread takes a few channels of one pixel, which share each mask that it loads.
+For the masks it takes one tap of one source pixel, whose phases share each feature that it loads.
+Logits become masks in scratch memory first, and the last kernel goes back through the softmax.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tvmops._gpu import Gpu
+from tvmops.compute._gradient import Gradient
+from tvmops.compute._problem import arrange
+from tvmops.compute.carafe import Carafe
+from tvmops.schedule._carafe_grad import softmax, through_softmax
+from tvmops.schedule._knobs import Config, Space
+from tvmops.schedule._template import Template
+from tvmops.schedule._tiling import divisors, largest_divisor
+from tvmops.schedule.cuda._nest import GpuNest
+from tvmops.schedule.cuda._threads import BACKEND, BLOCK_SIZES
+
+# From the arguments of `Carafe.mask_index` to a value.
+PerMask = Callable[..., Any]
+
+
+def _space(gradient: Gradient[Carafe], gpu: Gpu) -> Space:
+    problem = gradient.forward
+    phases = tuple(d for d in divisors(problem.phases) if d <= 9)
+    channels = tuple(d for d in (1, 2, 4, 8) if problem.group_channels % d == 0)
+    return Space({"threads": BLOCK_SIZES[:3], "phases": phases, "channels": channels})
+
+
+def _default(gradient: Gradient[Carafe], gpu: Gpu) -> Config:
+    channels = max(c for c in _space(gradient, gpu).choices["channels"] if c <= 4)
+    phases = largest_divisor(gradient.forward.phases, 5)
+    return {"threads": 128, "phases": phases, "channels": channels}
+
+
+def _features_grad(nest: GpuNest, problem: Carafe, weights: PerMask, channels: int) -> None:
+    k, (height, width) = problem.kernel, problem.size
+    lots = problem.channels // channels
+    for at in nest.each_element(problem.layout, N=problem.batch, C=lots, H=height, W=width):
+        n, first = at["N"], at["C"] * channels
+        sums = [nest.register(problem.accumulator) for _ in range(channels)]
+        for i, j in nest.grid(k, k):
+            y, x = at["H"] - i + k // 2, at["W"] - j + k // 2
+            with nest.when(problem.on_map(y, x)):
+                for phase in nest.loop(problem.phases):
+                    g = first // problem.group_channels
+                    weight = nest.let(weights(n, y, x, g, i * k + j, phase))
+                    for c, total in enumerate(sums):
+                        index = problem.out_index(n, first + c, y, x, phase)
+                        total.add(weight * nest.read("grad")(*index))
+        for c, total in enumerate(sums):
+            index = arrange(problem.layout, **at | {"C": first + c})
+            nest.store(nest.result("features"), index, total.value)
+
+
+def _dots(nest: GpuNest, problem: Carafe, phases: int, store: Callable[..., None]) -> None:
+    k, (height, width), lots = problem.kernel, problem.size, problem.phases // phases
+    slots = problem.groups * problem.taps * lots
+    for at in nest.each_element(problem.layout, N=problem.batch, C=slots, H=height, W=width):
+        n, y, x, slot, lot = at["N"], at["H"], at["W"], at["C"] // lots, at["C"] % lots
+        g, tap = slot // problem.taps, slot % problem.taps
+        sums = [nest.register(problem.accumulator) for _ in range(phases)]
+        for within in nest.loop(problem.group_channels):
+            c, source = g * problem.group_channels + within, (y + tap // k, x + tap % k)
+            value = nest.let(
+                problem.feature(nest.read("features"), n, c, *(s - k // 2 for s in source))
+            )
+            for i, total in enumerate(sums):
+                index = problem.out_index(n, c, y, x, lot * phases + i)
+                total.add(value * nest.read("grad")(*index))
+        for i, total in enumerate(sums):
+            store((n, y, x, g, tap, lot * phases + i), total.value)
+
+
+def _apply(nest: GpuNest, gradient: Gradient[Carafe], gpu: Gpu, config: Config) -> None:
+    problem, nest.block_size = gradient.forward, config["threads"]
+    pixels = (problem.batch, *problem.size, problem.groups)
+    shape = (*pixels, problem.taps, problem.phases)
+    weights: PerMask = functools.partial(problem.mask, nest.read("masks"))
+    if problem.from_logits:
+        shares = nest.scratch("weights", problem.accumulator, *shape)
+        for *pixel, phase in nest.each(*pixels, problem.phases):
+            for tap in nest.loop(problem.taps):
+                nest.store(shares, [*pixel, tap, phase], weights(*pixel, tap, phase))
+            softmax(nest, problem, shares, (*pixel, phase), 1)
+        weights = shares
+    if gradient.wants("features"):
+        _features_grad(nest, problem, weights, config["channels"])
+    if not gradient.wants("masks"):
+        return
+
+    def write(index: Any, value: Any) -> None:
+        nest.store(nest.result("masks"), problem.mask_index(*index), value)
+
+    if not problem.from_logits:
+        _dots(nest, problem, config["phases"], write)
+        return
+    dots = nest.scratch("dots", problem.accumulator, *shape)
+    _dots(nest, problem, config["phases"], functools.partial(nest.store, dots))
+    for *pixel, phase in nest.each(*pixels, problem.phases):
+        logit_grad = through_softmax(
+            nest, problem, lambda t: weights(*pixel, t, phase), lambda t: dots(*pixel, t, phase), 1
+        )
+        for tap in nest.loop(problem.taps):
+            write((*pixel, tap, phase), logit_grad(tap))
+
+
+TEMPLATE = Template(BACKEND, _space, _default, _apply, GpuNest)

@@ -1,0 +1,313 @@
+"""Deformable convolution's gradients on a GPU: two implicit matrix products.
+
+In the first, a block owns a tile of output pixels at one tap and offset group. It multiplies the
+output's gradient by the weights, so that the columns' gradient lands in registers. From there each
+thread scatters it to the input's gradient, with the only atomics in this package, and takes its
+dots with the corners. The block adds those up for the gradients of the offsets and masks.
+
+In the second, a block owns a tile of the weights at one tap, and a share of the pixels. It samples
+their columns again, straight into shared memory. The shares are added up in a fixed order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te, tirx
+
+from tvmops._checks import is_static
+from tvmops._gpu import Gpu
+from tvmops.compute._gradient import Gradient
+from tvmops.compute._problem import arrange
+from tvmops.compute.deformable_conv2d import Corner, Deformable
+from tvmops.compute.deformable_conv2d_grad import slopes
+from tvmops.schedule._deformable import require_exact_coordinates
+from tvmops.schedule._knobs import Config, Space
+from tvmops.schedule._nest import Register
+from tvmops.schedule._template import Template
+from tvmops.schedule._tiling import at_least, ceil_div, pick
+from tvmops.schedule._vectors import Memory, cast, zeros
+from tvmops.schedule.cuda._nest import GpuNest
+from tvmops.schedule.cuda._threads import BACKEND, MAX_SHARED_BYTES
+
+
+def _run(problem: Deformable) -> int:
+    """How many channels in a row share both their group and their offset group."""
+    return math.gcd(problem.group_inputs, problem.offset_channels)
+
+
+def _space(gradient: Gradient[Deformable], gpu: Gpu) -> Space:
+    """A product's rows are pixels in the first kernel, and outputs in the second."""
+
+    def conflict(config: Config) -> str | None:
+        rows = config["row_threads"] * config["thread_rows"]
+        sides = rows + config["channel_threads"] * config["thread_channels"] + 2
+        values = config["step"] * sides + 3 * rows * config["channel_threads"]
+        needed = values * int(gradient.forward.accumulator[-2:]) // 8
+        if needed > MAX_SHARED_BYTES:
+            return f"expected tiles of at most {MAX_SHARED_BYTES} bytes, got {needed}"
+        return None
+
+    choices = {
+        "row_threads": (8, 16, 32),
+        "channel_threads": (1, 2, 4, 8, 16),
+        "thread_rows": (1, 2, 4),
+        "thread_channels": (1, 2, 4),
+        "step": (4, 8, 16, 32),
+    }
+    return Space(choices, conflict, lambda c: c["row_threads"] * c["channel_threads"] >= 64)
+
+
+def _default(gradient: Gradient[Deformable], gpu: Gpu) -> Config:
+    run = 1 << (_run(gradient.forward) - 1).bit_length()
+    threads = min(16, max(1, run // 4))
+    return {
+        "row_threads": 16 if threads > 4 else 32,
+        "channel_threads": threads,
+        "thread_rows": 2 if threads <= 4 or gradient.forward.accumulator == "float64" else 4,
+        "thread_channels": min(4, run),
+        "step": 16,
+    }
+
+
+@dataclass
+class _Kernels:
+    nest: GpuNest
+    gradient: Gradient[Deformable]
+    row_threads: int
+    channel_threads: int
+    thread_rows: int
+    thread_channels: int
+    step: int
+
+    def __post_init__(self) -> None:
+        self.problem = problem = self.gradient.forward
+        self.real, self.threads = problem.accumulator, self.row_threads * self.channel_threads
+        self.tile_rows = self.row_threads * self.thread_rows
+        self.tile_channels = self.channel_threads * self.thread_channels
+        self.pixels = self.nest.jobs(problem.batch, *problem.window.out_size)
+
+    def _read(self, operand: str, *at: Any) -> Any:
+        n, y, x, c = at
+        index = arrange(self.problem.layout, N=n, C=c, H=y, W=x)
+        return cast(self.nest.read(operand)(*index), self.real)
+
+    def _sample(self, pixel: list[Any], group: Any, tap: Any) -> tuple[list[Any], Any]:
+        slot, let = group * self.problem.taps + tap, self.nest.let
+        shift = [let(self._read("offset", *pixel, 2 * slot + axis)) for axis in (0, 1)]
+        at = list(map(self.nest.opaque, self.problem.positions(pixel[1:], tap, shift, sloped=True)))
+        return at, let(self._read("mask", *pixel, slot)) if self.nest.has("mask") else None
+
+    def _value(self, n: Any, corner: Corner, c: Any) -> Any:
+        value = self._read("data", n, corner.row, corner.column, c)
+        return tirx.if_then_else(corner.on_map, value, zeros(self.real))
+
+    def _product(
+        self,
+        thread: Any,
+        depth: Any,
+        extents: tuple[Any, Any],
+        sides: tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]],
+        depth_first: tuple[bool, bool],
+    ) -> list[list[Register]]:
+        """A thread's rows by channels of a tile. Each of `sides` gives its value from a row or a
+        channel, and the depth. Past `extents` and `depth`, both count as zero."""
+        nest, widths = self.nest, (self.tile_rows, self.tile_channels)
+        # One spare column, so that a column's values lie in different banks.
+        staged = [nest.scratch("tile", self.real, self.step, w + 1, scope="shared") for w in widths]
+        sums = [
+            [nest.register(self.real) for _ in range(self.thread_channels)]
+            for _ in range(self.thread_rows)
+        ]
+        for step in nest.loop(ceil_div(depth, self.step)):
+            for tile, width, extent, side, along_depth in zip(
+                staged, widths, extents, sides, depth_first, strict=True
+            ):
+                for turn in nest.loop(ceil_div(width * self.step, self.threads)):
+                    at = turn * self.threads + thread
+                    i, k = (
+                        (at // self.step, at % self.step)
+                        if along_depth
+                        else (at % width, at // width)
+                    )
+                    with nest.when(at < width * self.step):
+                        value = nest.register(self.real)
+                        with nest.when(tirx.all(i < extent, step * self.step + k < depth)):
+                            value.set(side(i, step * self.step + k))
+                        nest.store(tile, [k, i], value.value)
+            nest.barrier()
+            for k in nest.loop(self.step):
+                lefts = [nest.let(staged[0](k, row)) for row in self._rows(thread)]
+                rights = [nest.let(staged[1](k, c)) for c in self._channels(thread)]
+                for totals, left in zip(sums, lefts, strict=True):
+                    for total, right in zip(totals, rights, strict=True):
+                        total.add(left * right)
+            nest.barrier()
+        return sums
+
+    def _rows(self, thread: Any) -> list[Any]:
+        first = thread // self.channel_threads
+        return [first + i * self.row_threads for i in range(self.thread_rows)]
+
+    def _channels(self, thread: Any) -> list[Any]:
+        first = thread % self.channel_threads
+        return [first + i * self.channel_threads for i in range(self.thread_channels)]
+
+    def sample_grads(self, data_grad: Memory | None) -> None:
+        """`data_grad` is channels last, and starts at zero."""
+        nest, problem, run = self.nest, self.problem, _run(self.problem)
+        tiles = at_least(ceil_div(self.pixels.count, self.tile_rows), 1)
+        sloped = self.gradient.wants("offset", "mask")
+        for (t, group, tap), thread in nest.launch(
+            self.threads, tiles, problem.offset_groups, problem.taps
+        ):
+            first, count = t * self.tile_rows, self.pixels.count - t * self.tile_rows
+            found = [[nest.register(self.real) for _ in range(self.thread_rows)] for _ in range(3)]
+            own = thread % self.channel_threads
+            for lot, piece in nest.grid(
+                problem.offset_channels // run, ceil_div(run, self.tile_channels)
+            ):
+                channel = group * problem.offset_channels + lot * run + piece * self.tile_channels
+                width = run - piece * self.tile_channels
+                output = channel // problem.group_inputs * problem.group_outputs
+
+                def grad(row: Any, o: Any) -> Any:
+                    return self._read("grad", *self.pixels(first + row), output + o)
+
+                def weight(c: Any, o: Any) -> Any:
+                    index = problem.weight_index(
+                        output + o, channel % problem.group_inputs + c, tap
+                    )
+                    return cast(nest.read("kernel")(*index), self.real)
+
+                order = (problem.layout == "NHWC", problem.kernel_layout == "HWIO")
+                sums = self._product(
+                    thread, problem.group_outputs, (count, width), (grad, weight), order
+                )
+                # Rolled loops, as TVM takes long over a copy of this for each register.
+                for i in nest.loop(self.thread_rows):
+                    row = self._rows(thread)[0] + i * self.row_threads
+                    totals = [pick(i, [t.value for t in each]) for each in zip(*sums, strict=True)]
+                    with nest.when(row < count):
+                        pixel = self.pixels(first + row)
+                        sample = self._sample(pixel, group, tap)
+                        where = (pixel[0], channel + own, width - own)
+                        dots = self._visit(where, sample, list(map(nest.let, totals)), data_grad)
+                        for each, slope in zip(
+                            found, map(nest.let, slopes(*sample, dots)), strict=True
+                        ):
+                            for j, total in enumerate(each):
+                                total.add(tirx.Select(i == j, slope, zeros(self.real)))
+            if sloped:
+                self._write_slopes(thread, found, first, group * problem.taps + tap)
+
+    def _visit(
+        self, where: Any, sample: Any, grads: list[Any], data_grad: Memory | None
+    ) -> list[Any]:
+        """Scatters a thread's channels of one sample's gradient, and returns their dots."""
+        nest, (n, channel, width), dots = self.nest, where, []
+        for corner in self.problem.corners(*sample):
+            dot = nest.register(self.real)
+            with nest.when(corner.on_map):
+                for j in nest.loop(self.thread_channels):
+                    at = (n, corner.row, corner.column, channel + j * self.channel_threads)
+                    with nest.when(j * self.channel_threads < width):
+                        grad = nest.let(pick(j, grads))
+                        if self.gradient.wants("offset", "mask"):
+                            dot.add(grad * self._read("data", *at))
+                        if data_grad is not None:
+                            nest.add_atomically(data_grad, at, corner.weight * grad)
+            dots.append(dot.value)
+        return dots
+
+    def _write_slopes(
+        self, thread: Any, found: list[list[Register]], first: Any, slot: Any
+    ) -> None:
+        nest, across = self.nest, self.channel_threads
+        shares = nest.scratch("slopes", self.real, 3, across, self.tile_rows, scope="shared")
+        for i, each in enumerate(found):
+            for row, total in zip(self._rows(thread), each, strict=True):
+                nest.store(shares, [i, thread % across, row], total.value)
+        nest.barrier()
+        places = (("offset", 2 * slot), ("offset", 2 * slot + 1), ("mask", slot))
+        for turn in nest.loop(ceil_div(self.tile_rows, self.threads)):
+            row = turn * self.threads + thread
+            with nest.when(tirx.all(row < self.tile_rows, first + row < self.pixels.count)):
+                n, y, x = self.pixels(first + row)
+                for i, (key, c) in enumerate(places):
+                    if self.gradient.wants(key):
+                        total = nest.register(self.real)
+                        for share in nest.loop(across):
+                            total.add(shares(i, share, row))
+                        index = arrange(self.problem.layout, N=n, C=c, H=y, W=x)
+                        nest.store(nest.result(key), index, total.value)
+
+    def kernel_grad(self) -> None:
+        nest, problem, pixels = self.nest, self.problem, self.pixels
+        outputs, inputs = problem.group_outputs, problem.group_inputs
+        tiles = (ceil_div(outputs, self.tile_rows), ceil_div(inputs, self.tile_channels))
+        blocks = (problem.groups, problem.taps, *tiles)
+        wanted = ceil_div(4 * nest.chip.processors, math.prod(blocks))
+        if is_static(pixels.count):
+            wanted = min(wanted, pixels.count // (4 * self.step))
+        shares = 1 << (max(wanted, 1) - 1).bit_length()
+        length = nest.extent("length", ceil_div(pixels.count, shares))
+        partial = nest.scratch(
+            "partial", self.real, shares, problem.groups, problem.taps, outputs, inputs
+        )
+        for (share, g, tap, down, across), thread in nest.launch(self.threads, shares, *blocks):
+            top, left, first = down * self.tile_rows, across * self.tile_channels, share * length
+
+            def grad(o: Any, p: Any) -> Any:
+                return self._read("grad", *self.pixels(first + p), g * outputs + top + o)
+
+            def column(c: Any, p: Any) -> Any:
+                pixel, channel = self.pixels(first + p), g * inputs + left + c
+                sample = self._sample(pixel, channel // problem.offset_channels, tap)
+                terms = [
+                    k.weight * self._value(pixel[0], k, channel)
+                    for k in self.problem.corners(*sample)
+                ]
+                return sum(terms[1:], terms[0])
+
+            depth, extents = te.min(length, pixels.count - first), (outputs - top, inputs - left)
+            first_layout = problem.layout == "NCHW"
+            sums = self._product(
+                thread, depth, extents, (grad, column), (first_layout, first_layout)
+            )
+            for row, totals in zip(self._rows(thread), sums, strict=True):
+                for c, total in zip(self._channels(thread), totals, strict=True):
+                    with nest.when(tirx.all(row < extents[0], c < extents[1])):
+                        nest.store(partial, [share, g, tap, top + row, left + c], total.value)
+        read = nest.folded(partial)
+        for g, tap, o, c in nest.each(*partial.shape[1:]):
+            index = problem.weight_index(g * outputs + o, c, tap)
+            nest.store(nest.result("kernel"), index, read(g, tap, o, c))
+
+
+def _apply(nest: GpuNest, gradient: Gradient[Deformable], gpu: Gpu, config: Config) -> None:
+    problem, real = gradient.forward, gradient.forward.accumulator
+    require_exact_coordinates(nest, problem)
+    kernels, (height, width) = _Kernels(nest, gradient, **config), problem.window.size
+    if gradient.wants("data"):
+        out, shape = nest.result("data"), (problem.batch, height, width, problem.channels)
+        direct = problem.layout == "NHWC" and problem.dtype == real
+        sums = out if direct else nest.scratch("data_sums", real, *shape)
+        for index in nest.each(*shape):
+            nest.store(sums, index, zeros(real))
+        kernels.sample_grads(sums)
+        extents = dict(zip("NHWC", shape, strict=True))
+        for at in () if direct else nest.each_element(problem.layout, **extents):
+            nest.store(out, arrange(problem.layout, **at), sums(*arrange("NHWC", **at)))
+    elif gradient.wants("offset", "mask"):
+        kernels.sample_grads(None)
+    if gradient.wants("kernel"):
+        kernels.kernel_grad()
+    if gradient.wants("bias"):
+        nest.channel_sums(nest.read("grad"), problem.layout, real, nest.result("bias"))
+
+
+TEMPLATE = Template(BACKEND, _space, _default, _apply, GpuNest)

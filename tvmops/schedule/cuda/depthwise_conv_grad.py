@@ -1,0 +1,84 @@
+"""Depthwise convolution's gradients on a GPU, as gathers with no atomics.
+
+For the input's, a thread takes one element and visits the taps that meet an output. For the
+filter's, it holds a chunk of one kernel row in registers, and adds up its share of the outputs; the
+shares are then added in a fixed order. In both, a warp lies along the last axis in memory, so its
+loads coalesce, and L1 serves the overlap between windows.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import tirx
+
+from tvmops._gpu import Gpu
+from tvmops.compute._gradient import Gradient
+from tvmops.compute.depthwise_conv import Depthwise
+from tvmops.schedule._knobs import Config, Space
+from tvmops.schedule._template import Template
+from tvmops.schedule._tiling import ceil_div
+from tvmops.schedule._vectors import cast
+from tvmops.schedule.cuda._nest import GpuNest
+from tvmops.schedule.cuda._threads import BACKEND, BLOCK_SIZES
+
+
+def _space(gradient: Gradient[Depthwise], gpu: Gpu) -> Space:
+    chunks = range(1, min(gradient.forward.window.kernel[-1], 16) + 1)
+    return Space({"threads": BLOCK_SIZES[:3], "tap_chunk": tuple(chunks)})
+
+
+def _default(gradient: Gradient[Depthwise], gpu: Gpu) -> Config:
+    taps = gradient.forward.window.kernel[-1]
+    return {"threads": 128, "tap_chunk": ceil_div(taps, ceil_div(taps, 8))}
+
+
+def _input_grad(nest: GpuNest, problem: Depthwise) -> None:
+    window, real, out = problem.window, problem.accumulator, nest.result("Input")
+    weights = nest.scratch("weights", real, *window.kernel, problem.outputs)
+    for *taps, output in nest.each(*weights.shape):
+        nest.store(weights, [*taps, output], problem.weight(nest.read("Filter"), output, taps))
+    for index in nest.each(*out.shape):
+        (n, c, source), total = problem.parts(index), nest.register(real)
+        for copy, *taps in nest.grid(problem.multiplier, *window.kernel):
+            point, exists = zip(*map(window.reader, range(problem.rank), source, taps), strict=True)
+            output = c * problem.multiplier + copy
+            with nest.when(tirx.all(*exists)):
+                grad = nest.read("grad")(*problem.index(n, output, point))
+                total.add(cast(grad, real) * weights(*taps, output))
+        nest.store(out, index, total.value)
+
+
+def _filter_grad(nest: GpuNest, problem: Depthwise, chunk: int) -> None:
+    window, real = problem.window, problem.accumulator
+    *rows, width = window.kernel
+
+    def terms(item: list[Any], where: list[Any]) -> list[Any]:
+        (n, *point), (*row, lot, output) = item, where
+        grad = nest.let(cast(nest.read("grad")(*problem.index(n, output, point)), real))
+        sources = (
+            list(map(window.source, range(problem.rank), point, (*row, lot * chunk + i)))
+            for i in range(chunk)
+        )
+        return [grad * problem.value(nest.read("Input"), n, output, at) for at in sources]
+
+    items = (problem.batch, *problem.parts(nest.read("grad").shape)[2])
+    outputs = (*rows, ceil_div(width, chunk), problem.outputs)
+    read = nest.sums(items, outputs, real, chunk, terms, along_items=not problem.channels_last)
+    for output, *row, tap in nest.each(problem.outputs, *window.kernel):
+        index = problem.weight_index(output, (*row, tap))
+        nest.store(nest.result("Filter"), index, read(tap % chunk, *row, tap // chunk, output))
+
+
+def _apply(nest: GpuNest, gradient: Gradient[Depthwise], gpu: Gpu, config: Config) -> None:
+    problem, nest.block_size = gradient.forward, config["threads"]
+    if gradient.wants("Input"):
+        _input_grad(nest, problem)
+    if gradient.wants("Filter"):
+        _filter_grad(nest, problem, config["tap_chunk"])
+    if gradient.wants("bias"):
+        grad, out = nest.read("grad"), nest.result("bias")
+        nest.channel_sums(grad, problem.layout, problem.accumulator, out)
+
+
+TEMPLATE = Template(BACKEND, _space, _default, _apply, GpuNest)

@@ -1,0 +1,236 @@
+"""CARAFE's gradients on a CPU: two gathers, with vectors along channels.
+
+The masks are first put in the order that both read them in, through any softmax, with a border of
+zeros. For the features, a thread copies a *tile*'s window of the output's gradient for one block of
+channels, and holds a run of pixels in registers, so that each vector loaded serves several. For the
+masks it copies the tile's window of features in all the group's channels. A few taps by a few
+phases of products then sit in registers, and their lanes are added up together.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te, tirx
+
+from tvmops._target import Cpu
+from tvmops.compute._gradient import Gradient
+from tvmops.compute._problem import is_sized
+from tvmops.compute.carafe import Carafe
+from tvmops.schedule._carafe_grad import softmax, through_softmax
+from tvmops.schedule._knobs import Config, Space
+from tvmops.schedule._template import Template
+from tvmops.schedule._tiling import Blocks, ceil_div, round_up
+from tvmops.schedule._vectors import Memory, spread
+from tvmops.schedule.llvm._loops import BACKEND
+from tvmops.schedule.llvm._nest import CpuNest, Patch
+
+_SIDES = (2, 4, 7, 8, 10, 13, 14, 16, 20, 28, 32)
+
+
+def _space(gradient: Gradient[Carafe], cpu: Cpu) -> Space:
+    def promising(config: Config) -> bool:
+        width, vectors = config["block_width"], config["block_vectors"]
+        return 8 <= width * vectors < cpu.registers - vectors and config["tile_width"] >= 7
+
+    choices = {
+        "block_width": (1, 2, 3, 4, 5, 6, 7, 8),
+        "block_vectors": (1, 2, 4),
+        "tile_height": _SIDES,
+        "tile_width": _SIDES,
+    }
+    return Space(choices, promising=promising)
+
+
+def _default(gradient: Gradient[Carafe], cpu: Cpu) -> Config:
+    problem = gradient.forward
+    height, width = problem.size if is_sized(problem) else (56, 56)
+    halo = problem.kernel - 1
+    block = min(
+        ((w, t) for w in (4, 5, 6) for t in _SIDES[:9]),
+        key=lambda b: ceil_div(width, round_up(b[1], b[0])) * (round_up(b[1], b[0]) + halo / 4),
+    )
+    return {
+        "block_width": block[0],
+        "block_vectors": cpu.registers // 8,
+        "tile_height": min(_SIDES[:8], key=lambda t: ceil_div(height, t) * (t + halo / 4)),
+        "tile_width": block[1],
+    }
+
+
+@dataclass
+class _Kernel:
+    nest: CpuNest
+    problem: Carafe
+    config: Config
+
+    def __post_init__(self) -> None:
+        nest, problem, config = self.nest, self.problem, self.config
+        self.real, self.reach = problem.accumulator, problem.kernel // 2
+        self.lanes = nest.chip.lanes(self.real)
+        self.phase_lanes = math.gcd(problem.phases, 4, self.lanes)
+        self.tile = (config["tile_height"], round_up(config["tile_width"], config["block_width"]))
+        self.tiles = [ceil_div(*pair) for pair in zip(problem.size, self.tile, strict=True)]
+        self.window = [side + problem.kernel - 1 for side in self.tile]
+        self.grad = nest.image(nest.read("grad"), problem.layout)
+
+    def gather_weights(self) -> None:
+        """Indexed by (n, group, y, x + reach, tap, phase)."""
+        nest, problem, (height, width) = self.nest, self.problem, self.problem.size
+        slots, padded = (problem.taps, problem.phases), width + self.window[1]
+        shape = (problem.batch, problem.groups, height, padded, *slots)
+        self.weights = weights = nest.scratch("weights", self.real, *shape)
+        for n, g, y in nest.parallel(*shape[:3]):
+            for low, high in ((0, self.reach), (self.reach + width, padded)):
+                start = weights.address([n, g, y, low, 0, 0])
+                nest.clear(weights, start, (high - low) * math.prod(slots))
+            for x, tap in self._in_memory_order(width):
+                for phase in nest.loop(problem.phases, kind=tirx.ForKind.UNROLLED):
+                    value = problem.mask(nest.read("masks"), n, y, x, g, tap, phase)
+                    nest.store(weights, [n, g, y, x + self.reach, tap, phase], value)
+            if problem.from_logits:
+                for x, lot in nest.grid(width, problem.phases // self.phase_lanes):
+                    at = (n, g, y, x + self.reach, lot * self.phase_lanes)
+                    softmax(nest, problem, weights, at, self.phase_lanes)
+
+    def _in_memory_order(self, width: Any) -> Any:
+        """Each pixel of a row and each tap, as the masks have them."""
+        if self.problem.layout == "NHWC":
+            return self.nest.grid(width, self.problem.taps)
+        return (pair[::-1] for pair in self.nest.grid(self.problem.taps, width))
+
+    def _copy_row(
+        self, source: Any, y: Any, left: Any, width: int, scale: int, into: Memory, row: Any
+    ) -> None:
+        """`width` source pixels' worth of an image's row `y`; off the map, zeros."""
+        nest, (image, n, channel, channels), pitch = self.nest, source, into.shape[-1]
+        start = te.max(-left, 0) * scale
+        stop = te.min(self.problem.size[1] - left, width) * scale
+        first = row * width * scale * pitch
+        pixel = (y * self.problem.size[1] + left) * scale + start
+        patch = Patch(image, n, channel, channels, pixel, stop - start)
+        nest.copy_in(patch, into, first + start * pitch, pitch)
+        nest.clear(into, first, start * pitch)
+        nest.clear(into, first + stop * pitch, (width * scale - stop) * pitch)
+
+    def features_grad(self) -> None:
+        nest, problem, tile, reach = self.nest, self.problem, self.tile, self.reach
+        k, s, run = problem.kernel, problem.scale, self.config["block_width"]
+        blocks = Blocks.of(problem.group_channels, self.config["block_vectors"] * self.lanes)
+        lanes, out = blocks.width, nest.image(nest.result("features"), problem.layout)
+        for n, down, across, g, block in nest.parallel(
+            problem.batch, *self.tiles, problem.groups, blocks.count
+        ):
+            grads = nest.scratch("grads", self.real, self.window[0], s, self.window[1], s, lanes)
+            row = nest.scratch("row", self.real, tile[1], lanes)
+            top, left = down * tile[0], across * tile[1]
+            channel = g * problem.group_channels + blocks.index(block, 0)
+            first, last = te.max(top - reach, 0), te.min(top + tile[0] + reach, problem.size[0])
+            for y in nest.loop(last * s, start=first * s):
+                source, place = (self.grad, n, channel, lanes), y - (top - reach) * s
+                self._copy_row(source, y, left - reach, self.window[1], s, grads, place)
+            width = te.min(tile[1], problem.size[1] - left)
+            for y in nest.loop(te.min(top + tile[0], problem.size[0]), start=top):
+                for step in nest.loop(ceil_div(width, run)):
+                    sums = [nest.register(self.real, lanes) for _ in range(run)]
+                    for other in nest.loop(te.min(y + reach + 1, last), start=te.max(y - reach, 0)):
+                        for a, b in nest.grid(s, s):
+                            for column in range(run + k - 1):
+                                x = step * run + column
+                                grad = nest.let(grads(other - top + reach, a, x, b, 0, lanes=lanes))
+                                for i in range(max(0, column - k + 1), min(run, column + 1)):
+                                    tap = (y - other + reach) * k + i - column + k - 1
+                                    weight = self.weights(n, g, other, left + x, tap, a * s + b)
+                                    sums[i].add(spread(weight, lanes) * grad)
+                    for i, total in enumerate(sums):
+                        nest.store(row, [step * run + i, 0], total.value)
+                pixel = y * problem.size[1] + left
+                nest.copy_out(Patch(out, n, channel, lanes, pixel, width), row, 0, lanes)
+
+    def masks_grad(self) -> None:
+        nest, problem, reach, s = self.nest, self.problem, self.reach, self.problem.scale
+        channels, tile = problem.group_channels, self.tile
+        lanes = max(self.phase_lanes, min(self.lanes, 1 << (channels - 1).bit_length()))
+        # An odd number of vectors, so that neighbouring pixels do not share L1's sets.
+        pitch = round_up(channels, 2 * lanes) + lanes
+        features = nest.image(nest.read("features"), problem.layout)
+        for n, down, across, g in nest.parallel(problem.batch, *self.tiles, problem.groups):
+            # A ring of the window's rows: each row of the tile needs one more.
+            ring = nest.scratch("ring", self.real, problem.kernel, self.window[1], pitch)
+            grads = nest.scratch("grads", self.real, s, tile[1], s, pitch)
+            dots = nest.scratch("dots", self.real, tile[1], problem.taps, problem.phases)
+            if channels % lanes:
+                nest.clear(ring)
+                nest.clear(grads)
+            top, left = down * tile[0], across * tile[1]
+            width = te.min(tile[1], problem.size[1] - left)
+            for y in nest.loop(te.min(top + tile[0], problem.size[0]), start=top - 2 * reach):
+                newest, place = y + reach, (y + 2 * reach) % problem.kernel
+                on_map = te.all(newest >= 0, newest < problem.size[0])
+                with nest.when(on_map):
+                    source = (features, n, g * channels, channels)
+                    self._copy_row(source, newest, left - reach, self.window[1], 1, ring, place)
+                with nest.when(tirx.Not(on_map)):
+                    nest.clear(ring, ring.address([place, 0, 0]), self.window[1] * pitch)
+                with nest.when(y >= top):
+                    for a in nest.loop(s):
+                        source = (self.grad, n, g * channels, channels)
+                        self._copy_row(source, y * s + a, left, tile[1], s, grads, a)
+                    for x in nest.loop(width):
+                        self._dots(ring, grads, dots, y, x, lanes)
+                        if problem.from_logits:
+                            self._through_softmax(dots, x, (n, g, y, left + x + reach))
+                    for x, tap in self._in_memory_order(width):
+                        for phase in nest.loop(problem.phases, kind=tirx.ForKind.UNROLLED):
+                            index = problem.mask_index(n, y, left + x, g, tap, phase)
+                            nest.store(nest.result("masks"), index, dots(x, tap, phase))
+
+    def _dots(self, ring: Memory, grads: Memory, dots: Memory, y: Any, x: Any, lanes: int) -> None:
+        nest, problem, together = self.nest, self.problem, self.phase_lanes
+        k, s = problem.kernel, problem.scale
+        most_taps = min(6, (nest.chip.registers - 1) // (together + 1))
+        for lot in nest.loop(problem.phases // together):
+            phases = [lot * together + i for i in range(together)]
+            for first, count in nest.runs(problem.taps, most_taps):
+                taps = [first + i for i in range(count)]
+                sums = [[nest.register(self.real, lanes) for _ in phases] for _ in taps]
+                for vector in nest.loop(ceil_div(problem.group_channels, lanes)):
+                    c = vector * lanes
+                    values = [
+                        nest.let(ring((y + tap // k) % k, x + tap % k, c, lanes=lanes))
+                        for tap in taps
+                    ]
+                    for i, phase in enumerate(phases):
+                        grad = nest.let(grads(phase // s, x, phase % s, c, lanes=lanes))
+                        for totals, value in zip(sums, values, strict=True):
+                            totals[i].add(grad * value)
+                for tap, totals in zip(taps, sums, strict=True):
+                    nest.store(dots, [x, tap, phases[0]], nest.totals([t.value for t in totals]))
+
+    def _through_softmax(self, dots: Memory, x: Any, pixel: Any) -> None:
+        nest, lanes = self.nest, self.phase_lanes
+        for lot in nest.loop(self.problem.phases // lanes):
+            logit_grad = through_softmax(
+                nest,
+                self.problem,
+                lambda tap: self.weights(*pixel, tap, lot * lanes, lanes=lanes),
+                lambda tap: dots(x, tap, lot * lanes, lanes=lanes),
+                lanes,
+            )
+            for tap in nest.loop(self.problem.taps):
+                nest.store(dots, [x, tap, lot * lanes], logit_grad(tap))
+
+
+def _apply(nest: CpuNest, gradient: Gradient[Carafe], cpu: Cpu, config: Config) -> None:
+    kernel = _Kernel(nest, gradient.forward, config)
+    if gradient.wants("features") or gradient.forward.from_logits:
+        kernel.gather_weights()
+    if gradient.wants("features"):
+        kernel.features_grad()
+    if gradient.wants("masks"):
+        kernel.masks_grad()
+
+
+TEMPLATE = Template(BACKEND, _space, _default, _apply, CpuNest)

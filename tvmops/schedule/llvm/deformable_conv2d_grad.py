@@ -1,0 +1,416 @@
+"""Deformable convolution's gradients on a CPU: two matrix products round one visit to each sample.
+
+A job owns a *block* of input channels in some of the images, so no two write the same gradient and
+nothing needs an atomic. It copies its channels of an image into a dense plane, beside another that
+gathers their gradient. For each *tile* of output pixels and each tap it then
+
+1. multiplies the output's gradient by the weights, which gives the gradient of the columns;
+2. loads each sample's corners once, to scatter that gradient, to take its dots with them for the
+   offset and the mask, and to sample the column again;
+3. multiplies those columns by the output's gradient, and adds that to the weights' gradient.
+
+Only one tile's columns for one tap ever exist. The blocks' shares of the gradients of offsets and
+masks, and the images' shares of the weights', are added up last, in a fixed order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te, tirx
+
+from tvmops._target import Cpu
+from tvmops.compute._gradient import Gradient
+from tvmops.compute._problem import is_sized
+from tvmops.compute.deformable_conv2d import Deformable
+from tvmops.compute.deformable_conv2d_grad import slopes
+from tvmops.schedule._deformable import require_exact_coordinates
+from tvmops.schedule._knobs import Config, Space
+from tvmops.schedule._template import Template
+from tvmops.schedule._tiling import ceil_div, divisors, largest_divisor, round_up
+from tvmops.schedule._vectors import Memory, spread
+from tvmops.schedule.llvm._loops import BACKEND
+from tvmops.schedule.llvm._nest import CpuNest, Patch
+
+_TILES = (16, 32, 48, 64, 96, 128, 192)
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    problem: Deformable
+    cpu: Cpu
+    block_channels: int
+    block_rows: int
+    block_vectors: int
+    tile_pixels: int
+    batch_splits: int
+
+    @property
+    def blocks(self) -> int:
+        return self.problem.channels // self.block_channels
+
+    @property
+    def run(self) -> int:
+        """How many of a block's channels share their corners."""
+        return math.gcd(self.block_channels, self.problem.offset_channels)
+
+    @property
+    def runs(self) -> int:
+        return self.block_channels // self.run
+
+    @property
+    def run_lanes(self) -> int:
+        return min(self.cpu.lanes(self.problem.accumulator), 1 << (self.run - 1).bit_length())
+
+    @property
+    def run_slots(self) -> int:
+        """A run is padded to whole vectors."""
+        return int(round_up(self.run, self.run_lanes))
+
+    @property
+    def lanes(self) -> int:
+        """Of the matrix products, whose vectors may span runs."""
+        used = self.runs * self.run_slots
+        return min(self.cpu.lanes(self.problem.accumulator), 1 << (used - 1).bit_length())
+
+    @property
+    def slots(self) -> int:
+        return int(round_up(self.runs * self.run_slots, self.lanes))
+
+    @property
+    def panel(self) -> int:
+        """The slots that the products hold in registers."""
+        return self.lanes * largest_divisor(self.slots // self.lanes, self.block_vectors)
+
+    def slot(self, channel: Any) -> Any:
+        return channel // self.run * self.run_slots + channel % self.run
+
+
+def _space(gradient: Gradient[Deformable], cpu: Cpu) -> Space:
+    problem = gradient.forward
+
+    def promising(config: Config) -> bool:
+        sizes = _Sizes(problem, cpu, **config)
+        vectors, rows = sizes.panel // sizes.lanes, sizes.block_rows
+        return (
+            vectors == sizes.block_vectors
+            and 8 <= rows * vectors < cpu.registers - vectors
+            and min(16, problem.group_inputs) <= sizes.block_channels
+            and sizes.batch_splits <= min(cpu.cores, problem.batch if is_sized(problem) else 1)
+        )
+
+    choices = {
+        "block_channels": divisors(problem.group_inputs),
+        "block_rows": (1, 2, 3, 4, 6, 8, 12, 16),
+        "block_vectors": (1, 2, 3, 4),
+        "tile_pixels": _TILES,
+        "batch_splits": (1, 2, 4, 8, 16, 32, 64),
+    }
+    return Space(choices, promising=promising)
+
+
+def _default(gradient: Gradient[Deformable], cpu: Cpu) -> Config:
+    problem, choices = gradient.forward, _space(gradient, cpu).choices
+    batch = problem.batch if is_sized(problem) else cpu.cores
+    config = {"block_rows": 6, "block_vectors": cpu.registers // 8, "tile_pixels": 96}
+
+    def time(option: Config) -> float:
+        """The busiest core's slots. A narrow run works out corners often, and fills few registers.
+        A wide block's planes leave the cache. Each split has a weight gradient of its own."""
+        sizes = _Sizes(problem, cpu, **config, **option)
+        jobs = ceil_div(sizes.blocks * sizes.batch_splits, cpu.cores)
+        images = ceil_div(batch, sizes.batch_splits) if is_sized(problem) else 1
+        slots = sizes.slots * (1 + sizes.lanes / sizes.panel / 4) + sizes.runs + 2
+        crowding = 0.02 * (sizes.slots / 64) ** 2 + 0.01 * sizes.batch_splits
+        spare = 1 + 1 / sizes.batch_splits if not is_sized(problem) and jobs == 1 else 2
+        return float(jobs * images * slots * (1 + crowding) * (1 + 0.05 * spare))
+
+    options = [
+        {"block_channels": channels, "batch_splits": splits}
+        for channels in choices["block_channels"]
+        for splits in choices["batch_splits"]
+        if splits <= max(1, min(batch, cpu.cores))
+    ]
+    config |= min(options, key=time)
+    sizes = _Sizes(problem, cpu, **config)
+    vectors = sizes.panel // sizes.lanes
+    rows = max(r for r in choices["block_rows"] if r <= 12 and (r + 1) * vectors < cpu.registers)
+    return config | {"block_rows": rows, "block_vectors": vectors}
+
+
+@dataclass
+class _Kernel:
+    nest: CpuNest
+    gradient: Gradient[Deformable]
+    sizes: _Sizes
+
+    def __post_init__(self) -> None:
+        nest, sizes, wants = self.nest, self.sizes, self.gradient.wants
+        self.problem = problem = self.gradient.forward
+        self.real = problem.accumulator
+        self.grad, self.data, self.offset = (
+            nest.image(nest.read(key), problem.layout) for key in ("grad", "data", "offset")
+        )
+        self.mask = nest.image(nest.read("mask"), problem.layout) if nest.has("mask") else None
+        self.pixels, self.area = self.grad.area, self.data.area
+        self.tiles = nest.extent("tiles", ceil_div(self.pixels, sizes.tile_pixels))
+        self.width = nest.extent("out_width", problem.window.out_size[1])
+        self.sloped = wants("offset", "mask")
+        self.panels = (problem.taps, sizes.slots // sizes.panel, problem.group_outputs, sizes.panel)
+
+    def write(self) -> None:
+        nest, sizes, problem, wants = self.nest, self.sizes, self.problem, self.gradient.wants
+        if wants("kernel"):
+            shape = (sizes.batch_splits, sizes.blocks, *self.panels)
+            self.kernel_shares = nest.scratch("kernel_shares", self.real, *shape)
+        if self.sloped:
+            runs = (problem.batch, sizes.blocks * sizes.runs, self.tiles)
+            shape = (*runs, problem.taps, 3, sizes.tile_pixels)
+            self.slope_shares = nest.scratch("slope_shares", self.real, *shape)
+        for split, block in nest.parallel(sizes.batch_splits, sizes.blocks):
+            self._job(split, block)
+        if wants("kernel"):
+            self._gather_kernel()
+        if self.sloped:
+            self._gather_slopes()
+
+    def _job(self, split: Any, block: Any) -> None:
+        nest, sizes, problem, wants = self.nest, self.sizes, self.problem, self.gradient.wants
+        real, tile, outputs = self.real, sizes.tile_pixels, problem.group_outputs
+        channel = block * sizes.block_channels
+        output = channel // problem.group_inputs * outputs
+        # The last pixel of a plane stands for all that are off the map.
+        planes = (sizes.runs, self.area + 1, sizes.run_slots)
+        plane = nest.scratch("plane", real, *planes) if self.sloped or wants("kernel") else None
+        plane_grad = nest.scratch("plane_grad", real, *planes) if wants("data") else None
+        # Rows of an odd number of cache lines, so that a column spreads over L1's sets.
+        rows = round_up(tile, sizes.block_rows)
+        grads = nest.scratch("grads", real, rows, round_up(outputs, 32) + 16)
+        columns = nest.scratch("columns", real, rows, sizes.slots)
+        grid = nest.scratch("grid", "int32", 2, tile)
+        for memory in (grads, columns):
+            nest.clear(memory)
+        weights = self._packed(channel, output) if self.sloped or wants("data") else None
+        if wants("kernel"):
+            size = math.prod(self.panels)
+            nest.clear(self.kernel_shares, (split * sizes.blocks + block) * size, size)
+        if plane is not None:
+            for run in nest.loop(sizes.runs):
+                skipped = self.area if sizes.run == sizes.run_slots else 0
+                start = plane.address([run, skipped, 0])
+                nest.clear(plane, start, (self.area + 1 - skipped) * sizes.run_slots)
+
+        def whole_runs(memory: Memory, image: Any, n: Any) -> Iterator[tuple[Any, ...]]:
+            for run in nest.loop(sizes.runs):
+                patch = Patch(image, n, channel + run * sizes.run, sizes.run, 0, self.area)
+                yield patch, memory, memory.address([run, 0, 0]), sizes.run_slots
+
+        first_image, last_image = nest.share(problem.batch, split, sizes.batch_splits)
+        for n in nest.loop(last_image, start=first_image):
+            for part in whole_runs(plane, self.data, n) if plane else ():
+                nest.copy_in(*part)
+            if plane_grad is not None:
+                nest.clear(plane_grad)
+            for t in nest.loop(self.tiles):
+                count = te.min(tile, self.pixels - t * tile)
+                patch = Patch(self.grad, n, output, outputs, t * tile, count)
+                nest.copy_in(patch, grads, 0, grads.shape[1])
+                for p in nest.loop(tile):
+                    nest.store(grid, [0, p], te.truncdiv(t * tile + p, self.width))
+                    nest.store(grid, [1, p], te.truncmod(t * tile + p, self.width))
+                for tap in nest.loop(problem.taps):
+                    if weights is not None:
+                        self._column_grad(columns, grads, weights, tap, count)
+                    for run in nest.loop(sizes.runs):
+                        where = (n, block * sizes.runs + run, t, tap)
+                        self._visit(where, count, grid, columns, plane, plane_grad)
+                    if wants("kernel"):
+                        self._kernel_grad((split, block, tap), columns, grads, count)
+            if plane_grad is not None:
+                for part in whole_runs(
+                    plane_grad, nest.image(nest.result("data"), problem.layout), n
+                ):
+                    nest.copy_out(*part)
+
+    def _weight_places(self) -> Iterator[tuple[Any, Any, Any, list[Any]]]:
+        """Each output, channel and tap of a block, with their place in its panels."""
+        sizes, problem = self.sizes, self.problem
+        for o, c in self.nest.grid(problem.group_outputs, sizes.block_channels):
+            slot = sizes.slot(c)
+            for tap in self.nest.loop(problem.taps):
+                yield o, c, tap, [tap, slot // sizes.panel, o, slot % sizes.panel]
+
+    def _packed(self, channel: Any, output: Any) -> Memory:
+        nest, problem = self.nest, self.problem
+        weights, kernel = nest.scratch("weights", self.real, *self.panels), nest.read("kernel")
+        if self.sizes.slots > self.sizes.block_channels:
+            nest.clear(weights)
+        for o, c, tap, place in self._weight_places():
+            index = problem.weight_index(output + o, channel % problem.group_inputs + c, tap)
+            nest.store(weights, place, kernel(*index))
+        return weights
+
+    def _product(
+        self, rows: int, depth: Any, left: Callable[..., Any], right: Callable[..., Any]
+    ) -> Iterator[tuple[int, int, Any]]:
+        """A block of `rows` by a panel, in registers. Yields each vector's row, slot and value."""
+        nest, lanes = self.nest, self.sizes.lanes
+        slots = range(0, self.sizes.panel, lanes)
+        sums = [[nest.register(self.real, lanes) for _ in slots] for _ in range(rows)]
+        for k in nest.loop(depth):
+            vectors = [nest.let(right(k, slot)) for slot in slots]
+            for row, totals in enumerate(sums):
+                scalar = nest.let(spread(left(row, k), lanes))
+                for total, vector in zip(totals, vectors, strict=True):
+                    total.add(scalar * vector)
+        for row, totals in enumerate(sums):
+            yield from ((row, slot, total.value) for slot, total in zip(slots, totals, strict=True))
+
+    def _column_grad(
+        self, columns: Memory, grads: Memory, weights: Memory, tap: Any, count: Any
+    ) -> None:
+        sizes, rows = self.sizes, self.sizes.block_rows
+        for panel, step in self.nest.grid(self.panels[1], ceil_div(count, rows)):
+            for row, slot, value in self._product(
+                rows,
+                self.problem.group_outputs,
+                lambda row, o: grads(step * rows + row, o),
+                lambda o, slot: weights(tap, panel, o, slot, lanes=sizes.lanes),
+            ):
+                self.nest.store(columns, [step * rows + row, panel * sizes.panel + slot], value)
+
+    def _kernel_grad(self, share: Any, columns: Memory, grads: Memory, count: Any) -> None:
+        nest, sizes = self.nest, self.sizes
+        for panel in nest.loop(self.panels[1]):
+            for first, rows in nest.runs(self.problem.group_outputs, sizes.block_rows):
+                for row, slot, value in self._product(
+                    rows,
+                    count,
+                    lambda row, p: grads(p, first + row),
+                    lambda p, slot: columns(p, panel * sizes.panel + slot, lanes=sizes.lanes),
+                ):
+                    nest.add(self.kernel_shares, [*share, panel, first + row, slot], value)
+
+    def _samples(self, where: Any, count: Any, grid: Memory) -> tuple[Memory, Memory, Memory]:
+        """For each pixel of a tile: its y, x and mask; its corners' pixels; and their weights."""
+        nest, problem, tile = self.nest, self.problem, self.sizes.tile_pixels
+        n, run, t, tap = where
+        slot = run * self.sizes.run // problem.offset_channels * problem.taps + tap
+        samples = nest.scratch("samples", self.real, 3, tile)
+        starts = nest.scratch("starts", "int32", 4, tile)
+        weights = nest.scratch("corner_weights", self.real, 4, tile)
+        sources = [(self.offset, 2 * slot), (self.offset, 2 * slot + 1), (self.mask, slot)]
+        for p in nest.loop(count):
+            for i, (image, c) in enumerate(sources):
+                if image is not None:
+                    nest.store(samples, [i, p], image(n, c, t * tile + p))
+        for p in nest.loop(tile, start=count):
+            for i in range(3):
+                nest.store(samples, [i, p], tirx.const(0, self.real))
+        for p in self._along_tile():
+            point, shift = ([memory(i, p) for i in (0, 1)] for memory in (grid, samples))
+            for i, position in enumerate(problem.positions(point, tap, shift, sloped=True)):
+                nest.store(samples, [i, p], position)
+            for i, corner in enumerate(problem.corners(*self._sample(samples, p))):
+                pixel = corner.row * problem.window.size[1] + corner.column
+                nest.store(starts, [i, p], tirx.Select(corner.on_map, pixel, self.area))
+                nest.store(weights, [i, p], corner.weight)
+        return samples, starts, weights
+
+    def _sample(self, samples: Memory, p: Any) -> tuple[list[Any], Any]:
+        return [samples(0, p), samples(1, p)], None if self.mask is None else samples(2, p)
+
+    def _along_tile(self) -> Iterator[Any]:
+        lanes = self.sizes.cpu.lanes(self.real)
+        for vector in self.nest.loop(self.sizes.tile_pixels // lanes):
+            for lane in self.nest.vectorized(lanes):
+                yield vector * lanes + lane
+
+    def _visit(
+        self,
+        where: Any,
+        count: Any,
+        grid: Memory,
+        columns: Memory,
+        plane: Memory | None,
+        plane_grad: Memory | None,
+    ) -> None:
+        """Uses up one run's gradient in `columns`, and leaves the columns themselves there."""
+        nest, sizes, lanes = self.nest, self.sizes, self.sizes.run_lanes
+        run = where[1] % sizes.runs
+        samples, starts, weights = self._samples(where, count, grid)
+        if self.sloped:
+            dots = nest.scratch("dots", self.real, sizes.tile_pixels, 4)
+            nest.clear(dots, 4 * count, 4 * (sizes.tile_pixels - count))
+        for p in nest.loop(count):
+            pixels = [nest.let(starts(i, p)) for i in range(4)]
+            shares = [nest.let(spread(weights(i, p), lanes)) for i in range(4)]
+            sums = [nest.register(self.real, lanes) for _ in range(4 * self.sloped)]
+            for vector in nest.loop(sizes.run_slots // lanes):
+                corners = [(run, pixel, vector * lanes) for pixel in pixels]
+                column = (p, run * sizes.run_slots + vector * lanes)
+                grad = nest.let(columns(*column, lanes=lanes))
+                values = [nest.let(plane(*at, lanes=lanes)) for at in corners] if plane else []
+                for total, value in zip(sums, values, strict=False):
+                    total.add(grad * value)
+                if self.gradient.wants("kernel"):
+                    terms = [share * value for share, value in zip(shares, values, strict=True)]
+                    nest.store(columns, column, sum(terms[1:], terms[0]))
+                if plane_grad is not None:
+                    for at, share in zip(corners, shares, strict=True):
+                        nest.add(plane_grad, at, share * grad)
+            for i in range(0, len(sums), min(4, lanes)):
+                nest.store(dots, [p, i], nest.totals([s.value for s in sums[i : i + lanes]]))
+        if self.sloped:
+            for p in self._along_tile():
+                found = slopes(*self._sample(samples, p), [dots(p, i) for i in range(4)])
+                for i, slope in enumerate(found):
+                    nest.store(self.slope_shares, [*where, i, p], slope)
+
+    def _gather_kernel(self) -> None:
+        nest, sizes, problem = self.nest, self.sizes, self.problem
+        for (block,) in nest.parallel(sizes.blocks):
+            channel = block * sizes.block_channels
+            output = channel // problem.group_inputs * problem.group_outputs
+            for o, c, tap, place in self._weight_places():
+                total = nest.register(self.real)
+                for split in nest.loop(sizes.batch_splits):
+                    total.add(self.kernel_shares(split, block, *place))
+                index = problem.weight_index(output + o, channel % problem.group_inputs + c, tap)
+                nest.store(nest.result("kernel"), index, total.value)
+
+    def _gather_slopes(self) -> None:
+        nest, problem, tile = self.nest, self.problem, self.sizes.tile_pixels
+        runs, lanes = problem.offset_channels // self.sizes.run, self.sizes.cpu.lanes(self.real)
+        for n, t in nest.parallel(problem.batch, self.tiles):
+            sums = nest.scratch("sums", self.real, 3, tile)
+            for group, tap in nest.grid(problem.offset_groups, problem.taps):
+                for i, vector in nest.grid(3, tile // lanes):
+                    total = nest.register(self.real, lanes)
+                    for run in nest.loop(runs):
+                        where = (n, group * runs + run, t, tap, i, vector * lanes)
+                        total.add(self.slope_shares(*where, lanes=lanes))
+                    nest.store(sums, [i, vector * lanes], total.value)
+                slot = group * problem.taps + tap
+                places = (("offset", 2 * slot), ("offset", 2 * slot + 1), ("mask", slot))
+                for i, (key, c) in enumerate(places):
+                    if self.gradient.wants(key):
+                        image = nest.image(nest.result(key), problem.layout)
+                        for p in nest.loop(te.min(tile, self.pixels - t * tile)):
+                            nest.store(image.flat, [image.address(n, c, t * tile + p)], sums(i, p))
+
+
+def _apply(nest: CpuNest, gradient: Gradient[Deformable], cpu: Cpu, config: Config) -> None:
+    problem = gradient.forward
+    require_exact_coordinates(nest, problem)
+    kernel = _Kernel(nest, gradient, _Sizes(problem, cpu, **config))
+    if gradient.wants("data", "offset", "mask", "kernel"):
+        kernel.write()
+    if gradient.wants("bias"):
+        nest.channel_sums(kernel.grad, problem.batch, problem.accumulator, nest.result("bias"))
+
+
+TEMPLATE = Template(BACKEND, _space, _default, _apply, CpuNest)

@@ -1,0 +1,400 @@
+"""Depthwise convolution's gradients on a CPU, a row of the input at a time.
+
+Both gradients pair each input with the same few gradients of the output. So a thread copies the
+output's gradient for one *tile* of the input and one block of channels into a dense *window*, and
+both work from that, with vectors along channels. For each input row it lists the rows of the kernel
+that meet an output at all. Along the row, the inputs of each *phase* of the stride meet their own
+few taps, so no product is spent on the gaps that a stride leaves.
+
+The input's gradient holds a run of inputs in registers. The filter's holds a chunk of taps there,
+in several copies so that the sums do not wait on each other. Each thread adds into a filter
+gradient of its own, and those are added up last, in a fixed order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te, tirx
+
+from tvmops._checks import is_static
+from tvmops._target import Cpu
+from tvmops.compute._gradient import Gradient
+from tvmops.compute._problem import is_sized
+from tvmops.compute.depthwise_conv import Depthwise
+from tvmops.schedule._knobs import Config, Space
+from tvmops.schedule._template import Template
+from tvmops.schedule._tiling import Blocks, at_most, ceil_div, ravel, round_up
+from tvmops.schedule._vectors import Memory, zeros
+from tvmops.schedule.llvm._loops import BACKEND
+from tvmops.schedule.llvm._nest import CpuNest, Patch
+
+_SIDES = (1, 2, 4, 8, 16, 32, 64, 128)
+_USUAL_SIDE = 28
+# Two FMA units with a latency of four cycles need this many independent sums.
+_BUSY_SUMS = 8
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """The inputs at `start` plus multiples of the stride. The a-th meets the output a + `shift` by
+    the first of `taps`, and with each further tap an output `back` before."""
+
+    start: int
+    taps: range
+    shift: int
+    back: int
+
+
+def _phases(problem: Depthwise) -> list[_Phase]:
+    window = problem.window
+    taps, stride, dilation = window.kernel[-1], window.stride[-1], window.dilation[-1]
+    before = window.before[-1] if is_static(window.before[-1]) else 0
+    common = math.gcd(stride, dilation)
+    phases = []
+    for first in range(min(taps, stride // common)):
+        start = (first * dilation - before) % stride
+        shift = (start + before - first * dilation) // stride
+        phases.append(
+            _Phase(start, range(first, taps, stride // common), shift, dilation // common)
+        )
+    return phases
+
+
+def _sides(problem: Depthwise) -> list[int]:
+    """Of the input; along the last axis, of one phase."""
+    if not is_sized(problem):
+        return [_USUAL_SIDE] * problem.rank
+    return [*problem.window.size[:-1], ceil_div(problem.window.size[-1], problem.window.stride[-1])]
+
+
+def _tile(problem: Depthwise, config: Config) -> list[int]:
+    width = round_up(config["tile_width"], config["block_width"])
+    return [config.get("tile_depth", 1), config["tile_height"], width][-problem.rank :]
+
+
+def _space(gradient: Gradient[Depthwise], cpu: Cpu) -> Space:
+    problem = gradient.forward
+    sides, taps = _sides(problem), len(_phases(problem)[0].taps)
+
+    def promising(config: Config) -> bool:
+        width, vectors, chunk = (config[k] for k in ("block_width", "block_vectors", "tap_chunk"))
+        tile = [config[knob] for knob in choices if knob.startswith("tile")]
+        return (
+            width * vectors >= 6
+            and (width + chunk) * vectors < cpu.registers
+            and chunk >= min(taps, 3)
+            and all(min(4, side) <= t < 2 * side for t, side in zip(tile, sides, strict=True))
+            and config["channel_splits"] <= cpu.cores
+        )
+
+    choices = {
+        "block_width": tuple(range(1, 17)),
+        "block_vectors": (1, 2),
+        "tap_chunk": tuple(range(1, min(taps, 16) + 1)),
+        "channel_splits": (1, 2, 4, 8, 16, 32, 64),
+        **({"tile_depth": _SIDES[:6]} if problem.rank == 3 else {}),
+        "tile_height": _SIDES,
+        "tile_width": _SIDES,
+    }
+    return Space(choices, promising=promising)
+
+
+def _default(gradient: Gradient[Depthwise], cpu: Cpu) -> Config:
+    problem, choices = gradient.forward, _space(gradient, cpu).choices
+    sides, taps, window = _sides(problem), len(_phases(problem)[0].taps), problem.window
+    lanes = cpu.lanes(problem.accumulator)
+
+    # A large map's channels should be read whole lines at a time, and by one thread.
+    streamed = problem.channels_last and math.prod(sides) > 1000 and window.kernel[-1] <= 3
+
+    def cycles(block: tuple[int, int, int]) -> float:
+        """For a row of the kernel over a row of the map."""
+        width, vectors, chunk = block
+        chunks = ceil_div(taps, chunk)
+        products = taps * max(width * vectors / 2, 3.5)
+        loads = (chunks * (width - 1) + 2 * taps) * vectors
+        refetch = 1.3 if streamed and vectors * cpu.vector_bytes < 64 else 1
+        per_block = products + loads / 3 + 3 * chunks + 2 + (refetch - 1) * 5 * width * vectors
+        blocks = ceil_div(sides[-1], width) * ceil_div(problem.channels, vectors * lanes)
+        return float(blocks * per_block)
+
+    width, vectors, chunk = min(
+        (
+            (width, vectors, chunk)
+            for width in choices["block_width"]
+            for vectors in choices["block_vectors"]
+            for chunk in choices["tap_chunk"]
+            if (width + chunk + 1) * vectors <= cpu.registers
+        ),
+        key=cycles,
+    )
+    config = {"block_width": width, "block_vectors": vectors, "tap_chunk": chunk}
+    knobs = [knob for knob in choices if knob.startswith("tile")]
+    limits = sides if is_sized(problem) else [128] * problem.rank
+    for knob, side in zip(knobs, limits, strict=True):
+        config[knob] = min(t for t in choices[knob] if t >= min(side, choices[knob][-1]))
+
+    def window_bytes() -> int:
+        tile = _tile(problem, config)
+        tile[-1] *= window.stride[-1]
+        spans = [ceil_div(t + window.span(a, 1) - 1, window.stride[a]) for a, t in enumerate(tile)]
+        return int(math.prod(map(min, spans[:-1], limits)) * spans[-1] * vectors * cpu.vector_bytes)
+
+    while window_bytes() > cpu.l2_bytes // 2 and max(config[knob] for knob in knobs) > 1:
+        config[max(knobs, key=lambda k: config[k] / (4 if k == "tile_width" else 1.01))] //= 2
+        config |= {knob: max(config[knob], 1) for knob in knobs}
+
+    if streamed and problem.rank == 2:
+        config["tile_height"] = min(config["tile_height"], 8)
+    blocks = Blocks.of(problem.channels, vectors * lanes).count
+    tiles = math.prod(map(ceil_div, sides, _tile(problem, config)))
+    tiles *= problem.batch if is_sized(problem) else 1
+
+    def busiest(splits: int) -> float:
+        """Each thread that shares channels has a filter gradient of its own to clear and add."""
+        shares = max(1, cpu.cores // splits)
+        own = ceil_div(blocks, splits)
+        return float(ceil_div(tiles * own, shares) + own * shares * 0.02 + splits * 0.01) * (
+            1 + 0.2 * (streamed and splits > 1)
+        )
+
+    splits = min((s for s in choices["channel_splits"] if s <= cpu.cores), key=busiest)
+    return config | {"channel_splits": splits}
+
+
+@dataclass
+class _Kernel:
+    nest: CpuNest
+    gradient: Gradient[Depthwise]
+    config: Config
+
+    def __post_init__(self) -> None:
+        nest, config = self.nest, self.config
+        self.problem = problem = self.gradient.forward
+        window, self.real = problem.window, problem.accumulator
+        self.grad, self.data = (nest.image(nest.read(k), problem.layout) for k in ("grad", "Input"))
+        self.blocks = Blocks.of(
+            problem.channels, config["block_vectors"] * nest.chip.lanes(self.real)
+        )
+        self.lanes, self.width = self.blocks.width, config["block_width"]
+        self.phases, self.tile = _phases(problem), _tile(problem, config)
+        self.stride, self.outer = window.stride[-1], range(problem.rank - 1)
+        self.out_size = [nest.extent("out_size", extent) for extent in window.out_size]
+        # Padding that only run time knows shifts the tiles, so that the phases stay as they are.
+        unknown = 0 if is_static(window.before[-1]) else window.before[-1]
+        self.skew = nest.extent("skew", unknown % self.stride)
+        self.lowest = min(p.shift - (len(p.taps) - 1) * p.back for p in self.phases)
+        self.lead = nest.extent("lead", unknown // self.stride + self.lowest)
+        self.columns = self.tile[-1] + max(p.shift for p in self.phases) - self.lowest
+        self.filter = (problem.multiplier, *window.kernel, self.lanes)
+
+    def write(self) -> None:
+        nest, problem, wants = self.nest, self.problem, self.gradient.wants
+        window, real, blocks = problem.window, self.real, self.blocks
+        splits = min(self.config["channel_splits"], blocks.count)
+        shares, own = max(1, nest.chip.cores // splits), ceil_div(blocks.count, splits)
+        extents = [*window.size[:-1], ceil_div(window.size[-1] + self.skew, self.stride)]
+        items = nest.jobs(problem.batch, *map(ceil_div, extents, self.tile), own)
+        rows = [
+            at_most(
+                (self.tile[a] + window.span(a, 1) - 2) // window.stride[a] + 1, self.out_size[a]
+            )
+            for a in self.outer
+        ]
+        if wants("Filter"):
+            partial = nest.scratch("partial", real, shares, splits * own, *self.filter)
+        for split, share in nest.parallel(splits, shares):
+            shape = (problem.multiplier, *rows, self.columns, self.lanes)
+            self.window = nest.scratch("window", real, *shape)
+            self.row, self.row_grad = (
+                nest.scratch(name, real, self.tile[-1], self.stride, self.lanes)
+                for name in ("row", "row_grad")
+            )
+            self.meetings = nest.scratch("meetings", "int32", math.prod(self.filter[:-2]), 2)
+            nest.clear(self.row_grad)
+            if wants("Input"):
+                self.weights = nest.scratch("weights", real, *self.filter)
+            if wants("Filter"):
+                self.sums = nest.scratch("sums", real, *self.filter)
+                size = own * math.prod(self.filter)
+                nest.clear(partial, (share * splits + split) * size, size)
+            start, stop = nest.share(items.count, share, shares)
+            for item in nest.loop(stop, start=start):
+                n, *tile, block = items(item)
+                block = block + split * own
+                with nest.when(block < blocks.count):
+                    self._tile(n, tile, blocks.index(block, 0))
+                    if wants("Filter"):
+                        flat = partial.view(shares, splits * own, math.prod(self.filter))
+                        for i in nest.loop(math.prod(self.filter[:-1])):
+                            found = self.sums.view(0)(i * self.lanes, lanes=self.lanes)
+                            nest.add(flat, [share, block, i * self.lanes], found)
+        if wants("Filter"):
+            self._gather(partial)
+
+    def _gather(self, partial: Memory) -> None:
+        nest, problem, blocks = self.nest, self.problem, self.blocks
+        for (block,) in nest.parallel(blocks.count):
+            sums = nest.scratch("sums", self.real, *self.filter)
+            for index in nest.grid(*self.filter[:-1]):
+                total = nest.register(self.real, self.lanes)
+                for share in nest.loop(partial.shape[0]):
+                    total.add(partial(share, block, *index, 0, lanes=self.lanes))
+                nest.store(sums, [*index, 0], total.value)
+            for lane in nest.loop(self.lanes):
+                c = blocks.index(block, lane)
+                with nest.when(c // self.lanes == block):
+                    for copy, *taps in nest.grid(*self.filter[:-1]):
+                        index = list(problem.weight_index(c * problem.multiplier + copy, taps))
+                        nest.store(nest.result("Filter"), index, sums(copy, *taps, lane))
+
+    def _tile(self, n: Any, tile: Sequence[Any], channel: Any) -> None:
+        nest, problem, wants, lanes = self.nest, self.problem, self.gradient.wants, self.lanes
+        window, span = problem.window, self.tile[-1] * self.stride
+        origin = [tile[a] * self.tile[a] for a in self.outer]
+        heights = [te.min(self.tile[a], window.size[a] - origin[a]) for a in self.outer]
+        tops, bottoms = [], []
+        for a in self.outer:
+            first = origin[a] + window.before[a]
+            tops.append(te.max(ceil_div(first - window.span(a, 1) + 1, window.stride[a]), 0))
+            bottoms.append(
+                te.min((first + heights[a] - 1) // window.stride[a] + 1, self.out_size[a])
+            )
+        real = self._fill_window(n, channel, tops, bottoms, tile[-1] * self.tile[-1] + self.lead)
+
+        left = tile[-1] * span - self.skew
+        start, stop = te.max(left, 0), te.min(left + span, window.size[-1])
+        steps = ceil_div(stop - left, self.width * self.stride)
+        if wants("Input"):
+            for lane, copy, *taps in nest.grid(lanes, *self.filter[:-1]):
+                output = (channel + lane) * problem.multiplier + copy
+                weight = problem.weight(nest.read("Filter"), output, taps)
+                nest.store(self.weights, [copy, *taps, lane], weight)
+        if wants("Filter"):
+            nest.clear(self.sums)
+            nest.clear(self.row)
+        for within in nest.grid(*heights):
+            point = [first + step for first, step in zip(origin, within, strict=True)]
+            pixel = ravel([*point, start], window.size)
+            count = self._list_meetings(point, tops)
+            if wants("Filter"):
+                patch = Patch(self.data, n, channel, lanes, pixel, stop - start)
+                nest.copy_in(patch, self.row, (start - left) * lanes, lanes)
+                self._filter_grad(count, steps, real)
+            if wants("Input"):
+                self._input_grad(count, steps, real)
+                out = nest.image(nest.result("Input"), problem.layout)
+                patch = Patch(out, n, channel, lanes, pixel, stop - start)
+                nest.copy_out(patch, self.row_grad, (start - left) * lanes, lanes)
+
+    def _fill_window(
+        self, n: Any, channel: Any, tops: Sequence[Any], bottoms: Sequence[Any], left: Any
+    ) -> tuple[Any, Any]:
+        """Returns where the window's columns that are outputs start and stop. The rest are zero."""
+        nest, lanes, copies = self.nest, self.lanes, self.problem.multiplier
+        start = te.min(te.max(-left, 0), self.columns)
+        stop = te.max(te.min(self.out_size[-1] - left, self.columns), start)
+        heights = [bottom - top for top, bottom in zip(tops, bottoms, strict=True)]
+        for copy, *within in nest.grid(copies, *heights):
+            point = [top + step for top, step in zip(tops, within, strict=True)]
+            pixel, row = ravel([*point, left + start], self.out_size), (copy, *within)
+            patch = Patch(self.grad, n, channel * copies + copy, lanes, pixel, stop - start, copies)
+            nest.copy_in(patch, self.window, self.window.address([*row, start, 0]), lanes)
+            for low, high in ((0, start), (stop, self.columns)):
+                for column in nest.loop(high, start=low):
+                    nest.store(self.window, [*row, column, 0], zeros(self.real, lanes))
+        return start, stop
+
+    def _list_meetings(self, point: Sequence[Any], tops: Sequence[Any]) -> Any:
+        """The starts of the rows of the window and the kernel that an input row meets."""
+        nest, window = self.nest, self.problem.window
+        count = nest.register("int32")
+        for copy, *taps in nest.grid(*self.filter[:-2]):
+            rows, exist = zip(*map(window.reader, self.outer, point, taps), strict=True)
+            with nest.when(tirx.all(*exist)):
+                within = [row - top for row, top in zip(rows, tops, strict=True)]
+                starts = (
+                    self.window.address([copy, *within, 0, 0]),
+                    ravel([copy, *taps, 0, 0], self.filter),
+                )
+                for i, start in enumerate(starts):
+                    nest.store(self.meetings, [count.value, i], start)
+                count.add(1)
+        return nest.let(count.value)
+
+    def _chunks(self, phase: _Phase) -> Iterator[tuple[list[Any], Any]]:
+        """Each chunk's places in a row of the kernel, from its last tap to its first, and the
+        column of the window that the last one meets from the phase's first input."""
+        for first, length in self.nest.runs(len(phase.taps), self.config["tap_chunk"]):
+            taps = [phase.taps[0] + (first + i) * phase.taps.step for i in reversed(range(length))]
+            column = phase.shift - self.lowest - (first + length - 1) * phase.back
+            yield [tap * self.lanes for tap in taps], column
+
+    def _pairs(self, phase: _Phase, taps: int, row: Any, column: Any) -> Iterator[tuple[Any, ...]]:
+        """Each input of a block, tap of a chunk, and the gradient that they share, loaded once."""
+        flat, lanes = self.window.view(0), self.lanes
+        pairs = [(a + t * phase.back, a, t) for a in range(self.width) for t in range(taps)]
+        loaded: dict[int, Any] = {}
+        for step, a, t in sorted(pairs):
+            if step not in loaded:
+                loaded[step] = self.nest.let(flat(row + (column + step) * lanes, lanes=lanes))
+            yield a, t, loaded[step]
+
+    def _input_grad(self, count: Any, steps: Any, real: tuple[Any, Any]) -> None:
+        nest, lanes, width = self.nest, self.lanes, self.width
+        for step in nest.loop(steps):
+            for phase in self.phases:
+                sums = [nest.register(self.real, lanes) for _ in range(width)]
+                for i in nest.loop(count):
+                    row, kernel_row = (nest.let(self.meetings(i, j)) for j in (0, 1))
+                    for taps, column in self._chunks(phase):
+                        column = column + step * width
+                        end = column + width + (len(taps) - 1) * phase.back
+                        whole = len(taps) == len(phase.taps)
+                        with nest.when(whole or tirx.all(end > real[0], column < real[1])):
+                            flat = self.weights.view(0)
+                            weights = [nest.let(flat(kernel_row + t, lanes=lanes)) for t in taps]
+                            for a, t, grad in self._pairs(phase, len(taps), row, column):
+                                sums[a].add(grad * weights[t])
+                for a, total in enumerate(sums):
+                    nest.store(self.row_grad, [step * width + a, phase.start, 0], total.value)
+
+    def _filter_grad(self, count: Any, steps: Any, real: tuple[Any, Any]) -> None:
+        nest, lanes, width = self.nest, self.lanes, self.width
+        for i in nest.loop(count):
+            row, kernel_row = (nest.let(self.meetings(i, j)) for j in (0, 1))
+            for phase in self.phases:
+                for taps, column in self._chunks(phase):
+                    busy = len(taps) * self.config["block_vectors"]
+                    copies = min(width, max(1, _BUSY_SUMS // busy))
+                    sums = [[nest.register(self.real, lanes) for _ in range(copies)] for _ in taps]
+                    start, stop = 0, steps
+                    if len(taps) < len(phase.taps):
+                        reach = column + (len(taps) - 1) * phase.back
+                        start = te.max((real[0] - reach) // width, 0)
+                        stop = te.min(ceil_div(real[1] - column, width), steps)
+                    for step in nest.loop(stop, start=start):
+                        inputs: dict[int, Any] = {}
+                        for a, t, grad in self._pairs(phase, len(taps), row, column + step * width):
+                            if a not in inputs:
+                                at = (step * width + a, phase.start, 0)
+                                inputs[a] = nest.let(self.row(*at, lanes=lanes))
+                            sums[t][a % copies].add(grad * inputs[a])
+                    for tap, (first, *rest) in zip(taps, sums, strict=True):
+                        total = sum((other.value for other in rest), first.value)
+                        nest.add(self.sums.view(0), [kernel_row + tap], total)
+
+
+def _apply(nest: CpuNest, gradient: Gradient[Depthwise], cpu: Cpu, config: Config) -> None:
+    kernel, problem = _Kernel(nest, gradient, config), gradient.forward
+    if gradient.wants("Input", "Filter"):
+        kernel.write()
+    if gradient.wants("bias"):
+        nest.channel_sums(kernel.grad, problem.batch, problem.accumulator, nest.result("bias"))
+
+
+TEMPLATE = Template(BACKEND, _space, _default, _apply, CpuNest)
