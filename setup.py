@@ -6,7 +6,7 @@ setup(
     packages=[*find_packages(include=["tvmops", "tvmops.*"]), "tvmops.tune_logs"],
     package_dir={"tvmops.tune_logs": "tune_logs"},
     package_data={
-        "tvmops": ["py.typed"],
+        "tvmops": ["py.typed", "*.ll"],
         "tvmops.testing._cuda": ["*.h"],
         "tvmops.tune_logs": ["*.log"],
     },

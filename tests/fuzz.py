@@ -1,6 +1,6 @@
 """A seeded differential fuzzer: `python tests/fuzz.py FIRST_SEED LAST_SEED`.
 
-A seed picks an operator, a target, a type, options and a legal knob setting, and builds that kernel.
+A seed picks an operator, a target, a type, options and legal knobs, and builds that kernel.
 Its cases differ in their values, which may be extreme, and where the sizes are left open, in those.
 On a CPU every buffer is misaligned and lies between guard zones. The CUDA runner has its own.
 """

@@ -23,7 +23,7 @@ def __getattr__(name: str) -> Any:
     """Imports on first use: TVM takes a second to load, and worker processes may not need it."""
     if name in _FUNCTIONS:
         return getattr(importlib.import_module(f"tvmops.{_FUNCTIONS[name]}"), name)
-    if name in __all__:
+    if name in __all__ or name == "torch":  # which `import *` should not bring in
         return importlib.import_module(f"tvmops.{name}")
     raise AttributeError(f"module 'tvmops' has no attribute {name!r}")
 

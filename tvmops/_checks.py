@@ -108,8 +108,8 @@ def integers(name: str, value: Any, least: int = 1) -> tuple[int, ...]:
     return (integer(name, value, least),)
 
 
-def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    values = integers(name, value)
+def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+    values = integers(name, value, least)
     if len(values) not in (1, rank):
         raise ValueError(f"{name}: expected an integer or {rank} of them, got {value!r}")
     return values * (rank // len(values))

@@ -35,11 +35,11 @@ def host_target() -> Target:
 
     It also sizes TVM's thread pool to match, which by itself would take half the cores.
     """
-    return _host_target(start_pool())
+    return host_target_for(start_pool())
 
 
 @functools.cache
-def _host_target(cores: int) -> Target:
+def host_target_for(cores: int) -> Target:
     config = dict(
         llvm_target_of(
             codegen.llvm_get_system_triple(), codegen.llvm_get_system_cpu(), cores
@@ -59,11 +59,11 @@ def llvm_target_of(triple: str, cpu: str, cores: int) -> Target:
     return Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu, "num-cores": cores})
 
 
-def target_for(name: str, device: tuple[str, int]) -> Target:
+def target_for(name: str, device: tuple[str, int], threads: int) -> Target:
     """The target for the device that the tensor `name` is on."""
     kind, index = device
     if kind == "cpu":
-        return host_target()
+        return host_target_for(threads)
     if kind != "cuda":
         raise ValueError(
             f"{name}: expected a tensor on the CPU or a CUDA device, got one on {kind}"

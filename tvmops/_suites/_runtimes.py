@@ -50,14 +50,17 @@ def onnx_peers(make: MakeModel) -> tuple[Contender, ...]:
 
 
 def _onnxruntime(make: MakeModel, workload: Workload, arrays: list[Array], _: str) -> list[Run]:
+    return [Run(onnxruntime_call(*make(workload, arrays)))]
+
+
+def onnxruntime_call(model: bytes, fed: dict[str, Array]) -> Callable[[], Any]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
-    model, fed = make(workload, arrays)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = thread_count(), 3
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    return [Run(lambda: session.run(None, fed)[0])]
+    return lambda: session.run(None, fed)[0]
 
 
 def _openvino(make: MakeModel, workload: Workload, arrays: list[Array], _: str) -> list[Run]:

@@ -81,7 +81,7 @@ def _tvmops_step(workload: Workload, arrays: list[Array], device: str, grad: Arr
     return [Run(run.call, result)]
 
 
-def _onnx(workload: Workload, arrays: list[Array]) -> tuple[bytes, dict[str, Array]]:
+def onnx_node(workload: Workload, arrays: list[Array]) -> tuple[bytes, dict[str, Array]]:
     x, offset, weight, mask = arrays
     stride, padding, dilation, offset_groups, groups = workload.args[3:8]
     return onnx_model(
@@ -156,7 +156,7 @@ SUITE = Suite(
     rows=_ROWS,
     contenders=(
         *ours(_tvmops),
-        *onnx_peers(_onnx),
+        *onnx_peers(onnx_node),
         *_TORCH,
         Contender("TOPI, unscheduled", _topi, "stand-in", channels_first=False),
     ),

@@ -15,7 +15,9 @@ from tvmops import _cli as cli
 from tvmops._gpu import has_gpu
 from tvmops._suites import SUITES
 from tvmops.bench import _report as report
+from tvmops.bench._models import MODELS
 from tvmops.bench._run import entrants, run_suite
+from tvmops.bench._run_models import run_models
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -25,6 +27,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--target", default="llvm", choices=("llvm", "cuda"), help="this CPU, or the first GPU")
     add("--suite", action="append", choices=SUITES, help="may be repeated (default: all)")
+    add("--models", action="store_true", help="whole models instead, on the CPU")
     add("--row", metavar="TEXT", help="only the rows whose label holds TEXT")
     add("--rounds", type=cli.positive_int, default=5, help="turns for each contender (default: 5)")
     add("--round-time", type=cli.seconds, default=0.1, metavar="TIME", help="(default: 0.1s)")
@@ -43,12 +46,26 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--chart needs matplotlib: install it, or tvmops's 'bench' extra")
     if options.target == "cuda" and not (importlib.util.find_spec("torch") and has_gpu()):
         parser.error("--target cuda needs a GPU, and tvmops's 'cuda' and 'torch' extras")
+    if options.models:
+        _choose_models(parser, options)
+        return options
     names = dict.fromkeys(options.suite or SUITES)
     options.rows = {name: cli.matching(SUITES[name].rows, options.row) for name in names}
     if not any(options.rows.values()):
         labels = [row.label for name in names for row in SUITES[name].rows]
         parser.error(f"--row: expected part of one of {labels}, got {options.row!r}")
     return options
+
+
+def _choose_models(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.suite or options.chart or options.no_peers or options.target != "llvm":
+        parser.error("--models: expected no --suite, --chart, --no-peers or --target cuda")
+    if not all(map(importlib.util.find_spec, ("torchvision", "onnxruntime", "onnxscript"))):
+        parser.error("--models needs tvmops's 'bench', 'onnx' and 'torch' extras")
+    options.rows, options.models = {}, cli.matching(MODELS, options.row)
+    if not options.models:
+        labels = [model.label for model in MODELS]
+        parser.error(f"--row: expected part of one of {labels}, got {options.row!r}")
 
 
 def _measure(options: argparse.Namespace) -> dict[str, Any]:
@@ -78,7 +95,10 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
                 print(f"{contender} failed on {row['label']}: {error}", file=sys.stderr)
         roles = {contender.name: contender.role for contender in contenders}
         suites[name] = {"roles": roles, "rows": rows, "summary": summary}
-    return {"machine": machine, "suites": suites}
+    models = (
+        run_models(options.models, options.rounds, options.round_time) if options.models else []
+    )
+    return {"machine": machine, "suites": suites, "models": models}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

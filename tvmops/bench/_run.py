@@ -51,7 +51,9 @@ def run_suite(
     seconds: float,
 ) -> Iterator[RowResult]:
     with contextlib.ExitStack() as stack:
-        workers = {c.name: stack.enter_context(_worker(c, device)) for c in contenders}
+        workers = {
+            c.name: stack.enter_context(worker("torch" in c.packages, device)) for c in contenders
+        }
         for row in rows:
             result = RowResult(row.label)
             timed = _prepare(suite, row, contenders, workers, device, result)
@@ -69,15 +71,12 @@ def run_suite(
             yield result
 
 
-def _worker(contender: Contender, device: str) -> contextlib.closing[Worker]:
+def worker(torch: bool, device: str = "cpu") -> contextlib.closing[Worker]:
     environment = {"TVM_NUM_THREADS": str(thread_count())}
-    if "torch" in contender.packages:
-        return contextlib.closing(
-            Worker(environment={**environment, "OMP_PROC_BIND": "true"}, without=())
-        )
-    return contextlib.closing(
-        Worker(environment=environment, without=("torch",) if device == "cpu" else ())
-    )
+    if torch:
+        environment["OMP_PROC_BIND"] = "true"
+    without = () if torch or device != "cpu" else ("torch",)
+    return contextlib.closing(Worker(environment=environment, without=without))
 
 
 def _prepare(

@@ -160,12 +160,17 @@ class BatchNorm:
         return narrowed(tirx.Select(moments.rows >= output, blend, old), str(self.running_dtype))
 
 
-def describe_statistics(values: Shaped, *, data_format: str = "NDHWC") -> Statistics:
+def check_format(data_format: Any) -> str:
     if not isinstance(data_format, str) or data_format not in ("NC", "NLC", "NHWC", "NDHWC"):
         raise ValueError(
             f"data_format: expected a channels-last format (NC, NLC, NHWC or NDHWC), "
             f"got {data_format!r}"
         )
+    return data_format
+
+
+def describe_statistics(values: Shaped, *, data_format: str = "NDHWC") -> Statistics:
+    check_format(data_format)
     rows, channels = shape = check.tensor_shape("values", values, "RC")
     check.fixed("values", shape, channels=channels)
     return Statistics(rows, channels, str(values.dtype))

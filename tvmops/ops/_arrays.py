@@ -19,8 +19,12 @@ import tvm
 import tvm_ffi
 
 from tvmops._gpu import VECTOR_BYTES, synchronize
+from tvmops._openmp import torch_threads
+from tvmops._threads import start_pool
 
 Device = tuple[str, int]
+# How many threads a CPU kernel gets, and whether they are torch's.
+Pool = tuple[int, bool]
 CPU: Device = ("cpu", 0)
 
 # Any alignment is right, but a vector that straddles two cache lines is slow.
@@ -40,6 +44,9 @@ class Kind:
         """Its shape, type and device in whatever hashable form is quickest to get."""
         tensor = self._tensor(array)
         return tuple(tensor.shape), str(tensor.dtype), self.device(array)
+
+    def pool(self) -> Pool:
+        return start_pool(), False
 
     def dtype(self, array: Any) -> str:
         return str(self._tensor(array).dtype)
@@ -179,6 +186,10 @@ class _NumPy(Kind):
 class _Torch(Kind):
     def signature(self, array: Any) -> tuple[Any, Any, Any]:
         return array.shape, array.dtype, array.device
+
+    def pool(self) -> Pool:
+        threads = torch_threads()
+        return super().pool() if threads is None else (threads, True)
 
     def dtype(self, array: Any) -> str:
         return str(array.dtype).removeprefix("torch.")

@@ -44,12 +44,12 @@ def sparse_batch_norm(
     options = (training, momentum, eps, unbiased_running_var, data_format, negative_slope)
     updating = training and running_mean is not None
     into = (None, "running_mean", "running_var") if updating else (None,)
-    return run(_translate, {"values": values, **optional}, *options, into=into)
+    return run(translate, {"values": values, **optional}, *options, into=into)
 
 
 def sparse_batch_norm_statistics(values: Any, *, data_format: str = "NDHWC") -> Any:
     """(3, channels) in float64: the count, the mean, and the sum of squared deviations."""
-    return run(_translate_statistics, {"values": values}, data_format)
+    return run(translate_statistics, {"values": values}, data_format)
 
 
 def sparse_batch_norm_grad(
@@ -75,16 +75,16 @@ def sparse_batch_norm_grad(
     learnt = {"values": values, **given(weight=weight, bias=bias)}
     fixed = given(running_mean=running_mean, running_var=running_var, sums=sums)
     options = (training, eps, rank, data_format, wrt)
-    made = run(_translate_grad, {"grad": grad, **learnt, **fixed}, *options, into=None)
+    made = run(translate_grad, {"grad": grad, **learnt, **fixed}, *options, into=None)
     return by_name(made, wrt, list(learnt))
 
 
 def sparse_batch_norm_grad_sums(grad: Any, values: Any, *, data_format: str = "NDHWC") -> Any:
     """(5, channels) in float64: the statistics, sum(grad), and sum(grad * (values - mean))."""
-    return run(_translate_sums, {"grad": grad, "values": values}, data_format)
+    return run(translate_sums, {"grad": grad, "values": values}, data_format)
 
 
-def _translate_grad(
+def translate_grad(
     specs: Specs, training: bool, eps: float, rank: int | None, data_format: str, wrt: Wrt
 ) -> Workload:
     problem = describe_grad(
@@ -97,11 +97,11 @@ def _translate_grad(
     return Workload(problem.name, tuple(map(specs.get, ("grad", *OPERANDS[:5]))), kwargs)
 
 
-def _translate_sums(specs: Specs, data_format: str) -> Workload:
+def translate_sums(specs: Specs, data_format: str) -> Workload:
     return Workload(describe_sums(**specs, data_format=data_format).name, tuple(specs.values()))
 
 
-def _translate(
+def translate(
     specs: Specs,
     training: bool,
     momentum: float,
@@ -124,7 +124,7 @@ def _translate(
     return Workload(problem.name, tuple(map(specs.get, OPERANDS[:5])), kwargs, slope_of(slope))
 
 
-def _translate_statistics(specs: Specs, data_format: str) -> Workload:
+def translate_statistics(specs: Specs, data_format: str) -> Workload:
     return Workload(
         describe_statistics(specs["values"], data_format=data_format).name, (specs["values"],)
     )

@@ -13,10 +13,9 @@ import tvm
 from tvmops import _checks as check
 from tvmops._table import OPERATORS
 from tvmops._target import target_for
-from tvmops._threads import start_pool
 from tvmops._workload import TensorSpec, Workload
 from tvmops.compute._problem import is_idle, outputs_of
-from tvmops.ops._arrays import Device, Kind, UnusableError, kind_of
+from tvmops.ops._arrays import CPU, Device, Kind, UnusableError, kind_of
 from tvmops.ops._kernels import Kernel, kernel_for
 from tvmops.ops._packed import PackedWeight
 
@@ -24,7 +23,7 @@ Specs = Mapping[str, TensorSpec]
 # Checks a call, and writes it as a workload of those very specs.
 Translate = Callable[..., Workload]
 
-_MAX_PLANS = 4096
+MAX_PLANS = 4096
 
 
 @dataclass(frozen=True)
@@ -53,13 +52,17 @@ def run(
     Returns the first result. `into` names, for each result, an array to receive it, if any. With
     no `into` at all, it returns a list of every result.
     """
-    parts = [translate, start_pool(), _fingerprint(options)]
+    parts: list[Any] = [translate, _fingerprint(options)]
+    pool = None
     for name, array in arrays.items():
-        parts += name, type(array), kind_of(name, array).signature(array)
+        kind = kind_of(name, array)
+        parts += name, type(array), kind.signature(array)
+        pool = pool or kind.pool()
+    parts.append(pool)
     plan = _plans.get(key := tuple(parts))
     if plan is None:
-        plan = _plan(translate, arrays, options)
-        if len(_plans) >= _MAX_PLANS:
+        plan = make_plan(translate, arrays, options)
+        if len(_plans) >= MAX_PLANS:
             _plans.clear()
         _plans[key] = plan
     if not plan.on_gpu:
@@ -108,7 +111,7 @@ def _launch(plan: _Plan, arrays: dict[str, Any], into: Sequence[str | None] | No
     return arrays[into[0]] if into[0] else kinds[first].result(made[0], arrays[first])
 
 
-def _plan(translate: Translate, arrays: dict[str, Any], options: tuple[Any, ...]) -> _Plan:
+def make_plan(translate: Translate, arrays: dict[str, Any], options: tuple[Any, ...]) -> _Plan:
     kinds, specs, devices = {}, {}, {}
     for name, array in arrays.items():
         kinds[name] = kind = kind_of(name, array)
@@ -119,13 +122,18 @@ def _plan(translate: Translate, arrays: dict[str, Any], options: tuple[Any, ...]
         specs[name] = TensorSpec(tuple(map(int, kind.signature(array)[0])), kind.dtype(array))
         devices[name] = kind.device(array)
     first, device = _one_device(devices)
-    target = target_for(first, device)
+    threads, on_torchs_threads = kinds[first].pool()
+    target = target_for(first, device, threads)
     workload = translate(specs, *options)
     names = {id(spec): name for name, spec in specs.items()}
     order = tuple(names[id(spec)] for spec in workload.tensors)
     problem = OPERATORS[workload.op].problem(workload)
     prepacked = isinstance(arrays.get("weight"), PackedWeight)
-    kernel = None if is_idle(problem) else kernel_for(workload, target, prepacked)
+    kernel = (
+        None
+        if is_idle(problem)
+        else kernel_for(workload, target, prepacked, on_torchs_threads and device == CPU)
+    )
     empty = {
         index: tvm.runtime.empty(spec.shape, spec.dtype, tvm.device(*device))
         for index, spec in enumerate((*workload.tensors, *outputs_of(problem)))

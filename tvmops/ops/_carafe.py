@@ -28,7 +28,7 @@ def carafe(
     softmax happen inside. A `negative_slope` fuses a leaky ReLU behind it.
     """
     options = (kernel_size, group_size, scale_factor, layout, from_logits, negative_slope)
-    return run(_translate, {"features": features, "masks": masks}, *options)
+    return run(translate, {"features": features, "masks": masks}, *options)
 
 
 def carafe_grad(
@@ -45,10 +45,10 @@ def carafe_grad(
 ) -> dict[str, Any]:
     """From the gradient of `carafe`'s result, those of the arrays that `wrt` names."""
     options = (kernel_size, group_size, scale_factor, layout, from_logits, None)
-    return run_gradient(_translate, grad, {"features": features, "masks": masks}, wrt, *options)
+    return run_gradient(translate, grad, {"features": features, "masks": masks}, wrt, *options)
 
 
-def _translate(
+def translate(
     specs: Specs, kernel: int, groups: int, scale: int, layout: str, from_logits: bool, slope: Any
 ) -> Workload:
     check.one_of("layout", layout, ("NCHW", "NHWC"))

@@ -34,7 +34,7 @@ def deform_conv2d(
     A `negative_slope` fuses a leaky ReLU behind it.
     """
     arrays = {"x": x, "offset": offset, "weight": weight, **given(mask=mask, bias=bias)}
-    return run(_translate, arrays, stride, padding, dilation, layout, border, negative_slope)
+    return run(translate, arrays, stride, padding, dilation, layout, border, negative_slope)
 
 
 def deform_conv2d_grad(
@@ -55,10 +55,10 @@ def deform_conv2d_grad(
     """From the gradient of `deform_conv2d`'s result, those of the arrays that `wrt` names."""
     arrays = {"x": x, "offset": offset, "weight": weight, **given(mask=mask, bias=bias)}
     options = (stride, padding, dilation, layout, border, None)
-    return run_gradient(_translate, grad, arrays, wrt, *options)
+    return run_gradient(translate, grad, arrays, wrt, *options)
 
 
-def _translate(
+def translate(
     specs: Specs, stride: Any, padding: Any, dilation: Any, layout: str, border: str, slope: Any
 ) -> Workload:
     check.one_of("layout", layout, ("NCHW", "NHWC"))

@@ -30,7 +30,7 @@ def depthwise_conv(
     `pack_weight`. A `negative_slope` fuses a leaky ReLU behind it.
     """
     arrays = {"x": x, "weight": weight, **given(bias=bias)}
-    return run(_translate, arrays, stride, padding, dilation, layout, negative_slope)
+    return run(translate, arrays, stride, padding, dilation, layout, negative_slope)
 
 
 def depthwise_conv_grad(
@@ -47,10 +47,10 @@ def depthwise_conv_grad(
 ) -> dict[str, Any]:
     """From the gradient of `depthwise_conv`'s result, those of the arrays that `wrt` names."""
     arrays = {"x": x, "weight": weight, **given(bias=bias)}
-    return run_gradient(_translate, grad, arrays, wrt, stride, padding, dilation, layout, None)
+    return run_gradient(translate, grad, arrays, wrt, stride, padding, dilation, layout, None)
 
 
-def _translate(
+def translate(
     specs: Specs, stride: Any, padding: Any, dilation: Any, layout: str | None, slope: Any
 ) -> Workload:
     x, weight, bias = specs["x"], specs["weight"], specs.get("bias")

@@ -19,7 +19,7 @@ def run_gradient(
     translate: Translate, grad: Any, arrays: dict[str, Any], wrt: Wrt, *options: Any
 ) -> dict[str, Any]:
     """`translate`, `arrays` and `options` are those of the operator's own call."""
-    made = run(_of_gradient(translate), {"grad": grad, **arrays}, wrt, *options, into=None)
+    made = run(of_gradient(translate), {"grad": grad, **arrays}, wrt, *options, into=None)
     return by_name(made, wrt, list(arrays))
 
 
@@ -29,7 +29,9 @@ def by_name(made: Sequence[Any], wrt: Wrt, every: Sequence[str]) -> dict[str, An
 
 
 @functools.cache
-def _of_gradient(translate: Translate) -> Translate:
+def of_gradient(translate: Translate) -> Translate:
+    """It takes "grad" among the arrays, and `wrt` before the options."""
+
     def translate_gradient(specs: Specs, wrt: Wrt, *options: Any) -> Workload:
         own = {name: spec for name, spec in specs.items() if name != "grad"}
         call = translate(own, *options)

@@ -15,6 +15,7 @@ import tvm_ffi
 from tvm.target import Target
 
 from tvmops import _cache as cache
+from tvmops import _openmp
 from tvmops._build import Packing, build
 from tvmops._table import OPERATORS
 from tvmops._workload import Workload
@@ -32,12 +33,14 @@ class Kernel:
     """Owns the code."""
 
 
-_loaded: dict[str, Kernel] = {}
+_loaded: dict[bool, dict[str, Kernel]] = {False: {}, True: {}}
 _sized: collections.Counter[str] = collections.Counter()
 _lock = threading.Lock()
 
 
-def kernel_for(workload: Workload, target: Target, prepacked: bool) -> Kernel:
+def kernel_for(
+    workload: Workload, target: Target, prepacked: bool, on_torchs_threads: bool
+) -> Kernel:
     operator = OPERATORS[workload.op]
     general = operator.any_size(workload)
     tuned = operator.scheduler(target).tuned(operator.problem(workload))
@@ -46,20 +49,19 @@ def kernel_for(workload: Workload, target: Target, prepacked: bool) -> Kernel:
         return cache.key_for(call.to_json(), str(target), config, prepacked)
 
     own, shared = key(workload, tuned), key(general, None)
+    loaded = _loaded[on_torchs_threads]
     with _lock:
         if operator.definition.always_open or not SIZED_KERNELS:
             sized = False
-        elif tuned or own in _loaded or cache.holds(own):
+        elif tuned or own in loaded or cache.holds(own):
             sized = True
         else:
-            sized = not (
-                shared in _loaded or cache.holds(shared) or _sized[shared] >= SIZED_KERNELS
-            )
+            sized = not (shared in loaded or cache.holds(shared) or _sized[shared] >= SIZED_KERNELS)
             _sized[shared] += sized
     chosen, call, config = (own, workload, tuned) if sized else (shared, general, None)
-    if chosen not in _loaded:
+    if chosen not in loaded:
         binary = cache.fetch(chosen, lambda: build(call, target, config or {}, prepacked=prepacked))
-        module = binary.load()
+        module = _openmp.load(binary) if on_torchs_threads else binary.load()
         pack = module["pack"] if binary.packing else None
-        _loaded.setdefault(chosen, Kernel(module["main"], pack, binary.packing, module))
-    return _loaded[chosen]
+        loaded.setdefault(chosen, Kernel(module["main"], pack, binary.packing, module))
+    return loaded[chosen]

@@ -32,27 +32,27 @@ def leaky_relu_grad(grad: Any, x: Any, alpha: float = 0.01, *, from_output: bool
     kind = kind_of("x", x)
     order = kind.memory_order(x)
     if order is None or kind_of("grad", grad) is not kind or grad.shape != x.shape:
-        return run(_translate_grad, {"grad": grad, "x": x}, alpha, from_output)
+        return run(translate_grad, {"grad": grad, "x": x}, alpha, from_output)
     arrays = {"grad": kind.permuted(grad, order), "x": kind.permuted(x, order)}
-    return kind.permuted(run(_translate_grad, arrays, alpha, from_output), _inverse(order))
+    return kind.permuted(run(translate_grad, arrays, alpha, from_output), _inverse(order))
 
 
 def _inverse(order: list[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
-def _translate_grad(specs: Specs, alpha: float, from_output: bool) -> Workload:
+def translate_grad(specs: Specs, alpha: float, from_output: bool) -> Workload:
     problem = describe_grad(specs["grad"], specs["x"], alpha, from_output=from_output)
     return Workload(problem.name, (specs["grad"], specs["x"], problem.alpha))
 
 
 def _run(x: Any, alpha: float, out: Any) -> Any:
     if out is None:
-        return run(_translate, {"x": x}, alpha)
-    return run(_translate, {"x": x, "out": out}, alpha, into=["out"])
+        return run(translate, {"x": x}, alpha)
+    return run(translate, {"x": x, "out": out}, alpha, into=["out"])
 
 
-def _translate(specs: Specs, alpha: float) -> Workload:
+def translate(specs: Specs, alpha: float) -> Workload:
     x, out = specs["x"], specs.get("out", specs["x"])
     problem = describe(x, alpha)
     check.same_type(x=x, out=out)

@@ -96,7 +96,7 @@ class Nest(Frame, abc.ABC):
 
     def register(self, dtype: str, lanes: int = 1) -> Register:
         """It starts at zero."""
-        register = Register(self, self.scratch("sum", dtype, lanes, scope=self.register_scope))
+        register = Register(self, self.scratch("held", dtype, lanes, scope=self.register_scope))
         register.set(zeros(dtype))
         return register
 
@@ -133,8 +133,6 @@ class Nest(Frame, abc.ABC):
         if isinstance(turns, tirx.IntImm) and int(turns) <= 1 and not thread:
             yield from [cast_index(start)] * int(turns)
             return
-        if kind == tirx.ForKind.SERIAL and not isinstance(turns, tirx.IntImm | tirx.Var):
-            turns = self.opaque(turns)  # TVM's analyses divide by one that they find to be zero
         variable = te.var("i")
         with self._body() as body:
             yield variable + start

@@ -118,7 +118,8 @@ class CpuNest(Nest):
                 self.store(partial, [job, *index], own(*index))
 
         def read(kind: int, column: Any) -> Any:
-            total, block = self.register(dtype), column // blocks.width
+            # Opaque, as TVM divides by zero when it works out which part of `partial` this reads.
+            total, block = self.register(dtype), self.opaque(column // blocks.width)
             for job in self.loop(cores):
                 total.add(partial(job, block, kind, column - blocks.index(block, 0)))
             return self.let(total.value)

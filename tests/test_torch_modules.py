@@ -1,0 +1,170 @@
+"""mmcv's names, `accelerate`, and export to ONNX."""
+
+import copy
+import logging
+import pickle
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torchvision
+from networks import network
+from torch import nn
+from torch.testing import assert_close
+
+import tvmops.torch as ours
+from tvmops.torch import mmcv
+
+
+def shapes(module):
+    return {key: tuple(value.shape) for key, value in module.state_dict().items()}
+
+
+def test_state_dicts_have_mmcvs_keys():
+    assert shapes(mmcv.DeformConv2d(4, 6, (3, 1), groups=2)) == {"weight": (6, 2, 3, 1)}
+    assert shapes(mmcv.DeformConv2dPack(4, 6, 3, deformable_groups=2)) == {
+        "weight": (6, 4, 3, 3),
+        "conv_offset.weight": (36, 4, 3, 3),
+        "conv_offset.bias": (36,),
+    }
+    assert shapes(mmcv.ModulatedDeformConv2dPack(4, 6, 3)) == {
+        "weight": (6, 4, 3, 3),
+        "bias": (6,),
+        "conv_offset.weight": (27, 4, 3, 3),
+        "conv_offset.bias": (27,),
+    }
+    assert shapes(mmcv.CARAFEPack(8, 2, up_group=2)) == {
+        "channel_compressor.weight": (64, 8, 1, 1),
+        "channel_compressor.bias": (64,),
+        "content_encoder.weight": (200, 64, 3, 3),
+        "content_encoder.bias": (200,),
+    }
+
+
+@pytest.mark.parametrize("pack", [mmcv.DeformConv2dPack, mmcv.ModulatedDeformConv2dPack])
+def test_old_checkpoints_load_strictly(pack):
+    def model():
+        return nn.ModuleDict({"layer": nn.ModuleDict({"conv2": pack(4, 4, 3)})})
+
+    saved = {key: torch.rand_like(value) for key, value in model().state_dict().items()}
+    loaded = pickle.loads(pickle.dumps(copy.deepcopy(model())))
+    loaded.load_state_dict({k.replace(".conv_offset", "_offset"): v for k, v in saved.items()})
+    assert_close(dict(loaded.state_dict()), saved)
+    assert loaded.state_dict()._metadata["layer.conv2"] == {"version": 2}
+
+
+def test_mmcvs_argument_orders():
+    x, offset, mask, weight, bias = (
+        torch.randn(shape)
+        for shape in ((3, 4, 2, 5), (3, 36, 2, 5), (3, 18, 2, 5), (6, 2, 3, 3), (6,))
+    )
+    theirs = torchvision.ops.deform_conv2d
+    plain = theirs(x, offset, weight, padding=1)
+    assert_close(mmcv.deform_conv2d(x, offset, weight, 1, 1, 1, 2, 2, False, 2), plain)
+    layer = mmcv.DeformConv2d(4, 6, 3, 1, 1, 1, 2, 2)
+    layer.load_state_dict({"weight": weight})
+    assert_close(layer(x, offset), plain)
+    assert_close(
+        mmcv.modulated_deform_conv2d(x, offset, mask, weight, bias, 1, 1, 1, 2, 2),
+        theirs(x, offset, weight, bias, padding=1, mask=mask),
+    )
+    with pytest.raises(ValueError, match=r"offset: expected .* deform_groups=1, got 36"):
+        mmcv.deform_conv2d(x, offset, weight, 1, 1, 1, 2)
+    with pytest.raises(ValueError, match="groups: expected the 4 channels of input"):
+        mmcv.deform_conv2d(x, offset, weight, 1, 1, 1, 1, 2)
+    with pytest.raises(ValueError, match="bias: expected False"):
+        mmcv.DeformConv2d(4, 4, 3, bias=True)
+
+
+def test_a_new_pack_is_an_ordinary_convolution():
+    x, plain, modulated = (
+        torch.rand(1, 4, 5, 5),
+        mmcv.DeformConv2dPack(4, 4, 3),
+        mmcv.ModulatedDeformConv2dPack(4, 4, 3),
+    )
+    assert_close(plain(x), torch.conv2d(x, plain.weight))
+    assert_close(modulated(x), torch.conv2d(x, modulated.weight) / 2)
+
+
+def test_a_subclass_of_carafe_pack_keeps_its_steps():
+    class Doubled(ours.CARAFEPack):
+        def kernel_normalizer(self, mask):
+            return 2 * super().kernel_normalizer(mask)
+
+    plain, doubled, x = (
+        ours.CARAFEPack(4, 2, up_group=2),
+        Doubled(4, 2, up_group=2),
+        torch.rand(1, 4, 3, 3),
+    )
+    nn.init.normal_(plain.content_encoder.weight)
+    doubled.load_state_dict(plain.state_dict())
+    assert_close(doubled(x), 2 * plain(x))
+
+
+def test_accelerate_swaps_what_it_can_and_says_so(caplog):
+    class Custom(nn.Conv2d):
+        pass
+
+    model = nn.ModuleDict({
+        "deform": torchvision.ops.DeformConv2d(4, 4, 3, padding=1),
+        "depthwise": nn.Conv2d(4, 8, 4, padding="same", groups=4),
+        "volume": nn.Conv3d(2, 2, 3, padding=1, groups=2, bias=False),
+        "dense": nn.Conv2d(4, 4, 3),
+        "grouped": nn.Conv2d(4, 4, 3, groups=2),
+        "reflect": nn.Conv2d(4, 4, 3, padding=1, groups=4, padding_mode="reflect"),
+        "custom": Custom(4, 4, 3, groups=4),
+    })  # fmt: skip
+    before, parameters, hooked = copy.deepcopy(model), list(model.parameters()), []
+    model.depthwise.register_forward_hook(lambda *_: hooked.append(True))
+    with caplog.at_level(logging.INFO, "tvmops"):
+        assert ours.accelerate(model) is model
+    changed = [name for name in model if type(model[name]) is not type(before[name])]
+    assert changed == ["deform", "depthwise", "volume"]
+    assert [id(p) for p in model.parameters()] == [id(p) for p in parameters]
+    assert list(model.state_dict()) == list(before.state_dict())
+    assert "left 'reflect' alone: its padding_mode is 'reflect'" in caplog.messages
+    assert "left 'custom' alone" in caplog.text
+    assert caplog.messages[-1] == "accelerated 3 layers"
+    x = torch.rand(2, 4, 5, 5)
+    for name in changed:
+        inputs = (x, torch.randn(2, 18, 5, 5)) if name == "deform" else (x,)
+        assert_close(model[name](*inputs), before[name](*inputs))
+    assert hooked
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network, self.norm = network(), ours.SparseBatchNorm(8)
+        self.plain = mmcv.DeformConv2dPack(8, 8, 1, groups=2)
+        self.even = ours.accelerate(nn.Conv2d(8, 8, 2, padding="same", groups=8))
+        for tensor in (
+            self.norm.running_mean,
+            self.norm.running_var,
+            self.plain.conv_offset.weight,
+        ):
+            nn.init.uniform_(tensor)
+
+    def forward(self, x):
+        return self.norm(self.even(self.plain(self.network(x))).movedim(1, -1).flatten(0, 2))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_runtime_gives_the_same_numbers(dynamo, tmp_path):
+    model, path = Everything().eval(), tmp_path / "model.onnx"
+    sizes = {"dynamic_axes": {"x": {2: "height", 3: "width"}}}
+    if dynamo:
+        sizes = {"dynamic_shapes": [dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC)]}
+    torch.onnx.export(
+        model, (torch.rand(2, 3, 8, 8),), path, input_names=["x"], dynamo=dynamo, **sizes
+    )
+    onnx.checker.check_model(path, full_check=True)
+    nodes = onnx.load(path).graph.node
+    assert {node.domain for node in nodes} == {""}
+    assert [node.op_type for node in nodes].count("DeformConv") == 2
+    session = onnxruntime.InferenceSession(path)
+    for x in (torch.rand(2, 3, 8, 8), torch.rand(2, 3, 6, 12)):
+        (found,) = session.run(None, {"x": x.numpy()})
+        assert_close(torch.from_numpy(found), model(x), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,120 @@
+"""Batch norm modules for sparse tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tvmops import _checks as check
+from tvmops.compute.sparse_batch_norm import check_format
+from tvmops.torch import _library as library
+from tvmops.torch._batch_norm_operators import NORMALIZE, NormalizeTogether
+
+
+class SparseBatchNorm(nn.BatchNorm1d):
+    """Batch norm over a COO tensor whose one dense axis is its channels, or over such a tensor's
+    (nnz, channels) values. The arguments are `BatchNorm1d`'s, and so is the state dict."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        data_format: str = "NDHWC",
+        unbiased_running_var: bool = True,
+        **more: Any,
+    ) -> None:
+        super().__init__(
+            check.integer("num_features", num_features), check.number("eps", eps, 0),
+            None if momentum is None else check.number("momentum", momentum, 0, 1),
+            affine, track_running_stats, device, dtype, **more,
+        )  # fmt: skip
+        self.data_format = check_format(data_format)
+        self.unbiased_running_var = check.flag("unbiased_running_var", unbiased_running_var)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if library.tensor("input", input).layout == torch.strided:
+            return self._of_values(input)
+        if not input.is_sparse or input.dense_dim() != 1:
+            raise ValueError(
+                "input: expected a COO tensor with one dense axis, its channels, got "
+                f"{input.layout} with {input.dense_dim()}; see `to_sparse(sparse_dim)`"
+            )
+        merged = input.coalesce()
+        return torch.sparse_coo_tensor(
+            merged.indices(), self._of_values(merged.values()), merged.shape,
+            is_coalesced=True, check_invariants=False,
+        )  # fmt: skip
+
+    def _of_values(self, values: Tensor) -> Tensor:
+        if values.dim() != 2 or values.shape[1] != self.num_features:
+            raise ValueError(
+                f"input: expected values of shape (nnz, {self.num_features}), "
+                f"got {tuple(values.shape)}"
+            )
+        mean, variance = self.running_mean, self.running_var
+        training = self.training or mean is None
+        tracking = self.training and self.track_running_stats and mean is not None
+        running = (mean, variance) if tracking or not training else (None, None)
+        if library.exporting_to_onnx():
+            given = (values, *running, self.weight, self.bias, training)
+            return nn.functional.batch_norm(*given, eps=self.eps)
+        out, *batch = self._normalize((values, self.weight, self.bias, *running), training)
+        if tracking:
+            count = self.num_batches_tracked.add_(1)
+            share = 1 / count.to(mean.dtype) if self.momentum is None else self.momentum
+            mean.lerp_(batch[0], share)
+            variance.lerp_(batch[1], share)
+        return out
+
+    def _normalize(self, tensors: tuple[Any, ...], training: bool) -> Any:
+        return NORMALIZE(*tensors, None, training, self.eps, self.unbiased_running_var)
+
+
+class SparseSyncBatchNorm(SparseBatchNorm):
+    """`SparseBatchNorm` whose statistics in training are those of all the processes' rows.
+
+    Every process must call it, even with no rows. As with `SyncBatchNorm`, the gradients of the
+    weight and the bias are each process's share, for `DistributedDataParallel` to combine.
+    """
+
+    def __init__(self, *args: Any, process_group: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.process_group = process_group
+
+    def _normalize(self, tensors: tuple[Any, ...], training: bool) -> Any:
+        together = self.training and dist.is_available() and dist.is_initialized()
+        if not together or dist.get_world_size(self.process_group) == 1:
+            return super()._normalize(tensors, training)
+        options = (self.eps, self.unbiased_running_var, self.process_group)
+        return NormalizeTogether.apply(*tensors, *options)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        return convert_sync_batchnorm(module, process_group)
+
+
+def convert_sync_batchnorm(model: nn.Module, process_group: Any = None) -> nn.Module:
+    """Makes each `SparseBatchNorm` a `SparseSyncBatchNorm`, in place, and returns the model."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, SparseBatchNorm)}
+    for name, layer in layers.items():
+        if type(layer) is not SparseBatchNorm and not isinstance(layer, SparseSyncBatchNorm):
+            raise TypeError(
+                f"model: expected {name!r} to be a SparseBatchNorm, got its subclass "
+                f"{type(layer).__name__}; derive that from SparseSyncBatchNorm instead"
+            )
+    for layer in layers.values():
+        if type(layer) is SparseBatchNorm:
+            layer.__class__ = SparseSyncBatchNorm
+        layer.process_group = process_group
+    return model

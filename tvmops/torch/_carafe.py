@@ -1,0 +1,114 @@
+"""CARAFE with mmcv's signatures and state-dict keys."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from tvmops import _checks as check
+from tvmops.ops._carafe import translate
+from tvmops.torch import _library as library
+from tvmops.torch import _onnx as onnx
+from tvmops.torch._images import ImageOperator
+
+_OPERATOR, _ = ImageOperator(
+    "carafe",
+    "Tensor features, Tensor masks, int kernel_size, int group_size, int scale_factor, "
+    "bool from_logits",
+    tensors=("features", "masks"),
+    images=(0, 1),
+    translate=translate,
+    options=lambda layout, k, groups, scale, logits: (k, groups, scale, layout, logits, None),
+    out_shape=lambda x, _, k, g, scale, __: (*x.shape[:2], x.shape[2] * scale, x.shape[3] * scale),
+).define()
+
+
+def carafe(
+    features: Tensor,
+    masks: Tensor,
+    kernel_size: int,
+    group_size: int,
+    scale_factor: int,
+    *,
+    from_logits: bool = False,
+) -> Tensor:
+    """`mmcv.ops.carafe`. With `from_logits`, the pixel shuffle and the softmax happen inside.
+
+    Under autocast it works in the wider of the two tensors' types.
+    """
+    tensors = (library.tensor("features", features, 4), library.tensor("masks", masks, 4))
+    options = (kernel_size, group_size, scale_factor, from_logits)
+    if library.exporting_to_onnx():
+        return onnx.carafe(features, masks, *options)
+    if library.autocast_type(features) is None:
+        return _OPERATOR(*tensors, *options)
+    dtype = torch.promote_types(features.dtype, masks.dtype)
+    return _OPERATOR(*library.cast(dtype, *tensors), *options)
+
+
+class CARAFE(nn.Module):
+    """`mmcv.ops.CARAFE`."""
+
+    def __init__(self, kernel_size: int, group_size: int, scale_factor: int) -> None:
+        super().__init__()
+        self.kernel_size = check.integer("kernel_size", kernel_size)
+        self.group_size = check.integer("group_size", group_size)
+        self.scale_factor = check.integer("scale_factor", scale_factor)
+
+    def forward(self, features: Tensor, masks: Tensor) -> Tensor:
+        return carafe(features, masks, self.kernel_size, self.group_size, self.scale_factor)
+
+    def extra_repr(self) -> str:
+        return f"{self.kernel_size}, {self.group_size}, {self.scale_factor}"
+
+
+class CARAFEPack(nn.Module):
+    """`mmcv.ops.CARAFEPack`: CARAFE with the two convolutions that predict its masks."""
+
+    def __init__(
+        self,
+        channels: int,
+        scale_factor: int,
+        up_kernel: int = 5,
+        up_group: int = 1,
+        encoder_kernel: int = 3,
+        encoder_dilation: int = 1,
+        compressed_channels: int = 64,
+    ) -> None:
+        super().__init__()
+        self.channels = check.integer("channels", channels)
+        self.scale_factor = check.integer("scale_factor", scale_factor)
+        self.up_kernel = check.integer("up_kernel", up_kernel)
+        self.up_group = check.integer("up_group", up_group)
+        self.encoder_kernel = check.integer("encoder_kernel", encoder_kernel)
+        self.encoder_dilation = check.integer("encoder_dilation", encoder_dilation)
+        self.compressed_channels = check.integer("compressed_channels", compressed_channels)
+        check.divides("up_group", up_group, channels, "channels")
+        self.channel_compressor = nn.Conv2d(channels, compressed_channels, 1)
+        logits, reach = (
+            up_group * (up_kernel * scale_factor) ** 2,
+            (encoder_kernel - 1) * encoder_dilation,
+        )
+        self.content_encoder = nn.Conv2d(
+            compressed_channels, logits, encoder_kernel, 1, reach // 2, encoder_dilation
+        )
+        self.init_weights()
+
+    def init_weights(self) -> None:
+        """The masks start out nearly even."""
+        nn.init.xavier_uniform_(self.channel_compressor.weight)
+        nn.init.normal_(self.content_encoder.weight, std=0.001)
+        for layer in (self.channel_compressor, self.content_encoder):
+            nn.init.zeros_(layer.bias)
+
+    def kernel_normalizer(self, mask: Tensor) -> Tensor:
+        return onnx.masks_from_logits(mask, self.up_kernel, self.scale_factor)
+
+    def feature_reassemble(self, x: Tensor, mask: Tensor) -> Tensor:
+        return carafe(x, mask, self.up_kernel, self.up_group, self.scale_factor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.content_encoder(self.channel_compressor(x))
+        if type(self) is not CARAFEPack:  # a subclass may replace either step
+            return self.feature_reassemble(x, self.kernel_normalizer(logits))
+        return carafe(x, logits, self.up_kernel, self.up_group, self.scale_factor, from_logits=True)

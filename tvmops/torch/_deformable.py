@@ -1,0 +1,125 @@
+"""Deformable convolution with torchvision's signatures."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tvmops import _checks as check
+from tvmops.ops._deformable import translate
+from tvmops.torch import _library as library
+from tvmops.torch import _onnx as onnx
+from tvmops.torch._images import ImageOperator
+
+
+def _check_determinism(grad: Tensor, wanted: Sequence[bool]) -> None:
+    if grad.is_cuda and wanted[0] and torch.are_deterministic_algorithms_enabled():
+        message = (
+            "on CUDA, the gradient of tvmops.deform_conv2d's input uses atomics and is not "
+            "deterministic, but torch.use_deterministic_algorithms(True) is set"
+        )
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=2)
+
+
+_OPERATOR, _ = ImageOperator(
+    "deform_conv2d",
+    "Tensor input, Tensor offset, Tensor weight, Tensor? bias, Tensor? mask, "
+    "int[] stride, int[] padding, int[] dilation",
+    tensors=("x", "offset", "weight", "bias", "mask"),
+    images=(0, 1, 4),
+    translate=translate,
+    options=lambda layout, *window: (*window, layout, "zeros", None),
+    out_shape=lambda x, offset, weight, *_: (x.shape[0], weight.shape[0], *offset.shape[2:]),
+    check_gradients=_check_determinism,
+).define()
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = (1, 1),
+    padding: int | Sequence[int] = (0, 0),
+    dilation: int | Sequence[int] = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`torchvision.ops.deform_conv2d`. Under autocast it works in float32."""
+    tensors = (library.tensor("input", input, 4), offset, weight, bias, mask)
+    window = [library.per_axis(value, 2) for value in (stride, padding, dilation)]
+    if library.exporting_to_onnx():
+        return onnx.deform_conv2d(_OPERATOR, *tensors, *window)
+    if library.autocast_type(input) is None:
+        return _OPERATOR(*tensors, *window)
+    return _OPERATOR(*library.cast(torch.float32, *tensors), *window).to(input.dtype)
+
+
+class DeformableLayer(nn.Module):
+    """The weights and settings that every deformable module has."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int],
+        padding: int | Sequence[int],
+        dilation: int | Sequence[int],
+        groups: int,
+        bias: bool,
+    ) -> None:
+        super().__init__()
+        self.in_channels = check.integer("in_channels", in_channels)
+        self.out_channels = check.integer("out_channels", out_channels)
+        self.groups = check.integer("groups", groups)
+        check.divides("groups", groups, in_channels, "in_channels")
+        check.divides("groups", groups, out_channels, "out_channels")
+        self.kernel_size = check.per_axis("kernel_size", kernel_size, 2)
+        self.stride = check.per_axis("stride", stride, 2)
+        self.padding = check.per_axis("padding", padding, 2, least=0)
+        self.dilation = check.per_axis("dilation", dilation, 2)
+        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        self.weight = nn.Parameter(torch.empty(shape))
+        self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
+
+    def extra_repr(self) -> str:
+        names = ("kernel_size", "stride", "padding", "dilation", "groups")
+        settings = ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return f"{self.in_channels}, {self.out_channels}, {settings}, bias={self.bias is not None}"
+
+
+class DeformConv2d(DeformableLayer):
+    """`torchvision.ops.DeformConv2d`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """As a `Conv2d`'s: uniform within one over the root of the fan-in."""
+        bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
+        for parameter in (self.weight, self.bias):
+            if parameter is not None:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        window = (self.stride, self.padding, self.dilation)
+        return deform_conv2d(input, offset, self.weight, self.bias, *window, mask)
