@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["compute", "dispatch", "host_target", "ops", "schedule", "testing"]
 
+# `import *` should not bring these in.
+_ON_REQUEST = ("export", "relax", "torch")
 _FUNCTIONS = {"dispatch": "_table", "host_target": "_target"}
 
 
@@ -23,7 +25,7 @@ def __getattr__(name: str) -> Any:
     """Imports on first use: TVM takes a second to load, and worker processes may not need it."""
     if name in _FUNCTIONS:
         return getattr(importlib.import_module(f"tvmops.{_FUNCTIONS[name]}"), name)
-    if name in __all__ or name == "torch":  # which `import *` should not bring in
+    if name in __all__ or name in _ON_REQUEST:
         return importlib.import_module(f"tvmops.{name}")
     raise AttributeError(f"module 'tvmops' has no attribute {name!r}")
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,12 +39,32 @@ class Binary:
     def load(self) -> tvm_ffi.Module:
         return tvm_ffi_orcjit.default_session().load_module(list(self.objects))
 
+    def link(self, library: Path, cc: str = "cc") -> None:
+        """For a process that has only TVM's runtime. This alone needs a C compiler."""
+        with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
+            paths = [Path(folder, f"{i}.o") for i in range(len(self.objects))]
+            for path, code in zip(paths, self.objects, strict=True):
+                path.write_bytes(code)
+            command = [cc, "-shared", "-s", "-o", str(library), *map(str, paths), "-lm"]
+            done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{cc} could not link {library.name}: {done.stderr}")
+
 
 CompileCuda = Callable[[str, Target], bytes]
 
 
 def _nvrtc_cubin(source: str, target: Target) -> bytes:
     return _nvrtc.compile_source(source, str(target.attrs["arch"])).cubin
+
+
+def placeholders(specs: Sequence[TensorSpec], index_type: str = "int32") -> list[te.Tensor]:
+    """Open sizes of the same name share a variable."""
+    size = functools.cache(lambda name: te.var(name, index_type))
+    return [
+        te.placeholder([size(e) if isinstance(e, str) else e for e in t.shape], t.dtype, f"in{i}")
+        for i, t in enumerate(specs)
+    ]
 
 
 def lower(
@@ -53,11 +74,7 @@ def lower(
     *,
     prepacked: bool = False,
 ) -> tvm.IRModule:
-    size = functools.cache(te.var)
-    tensors = [
-        te.placeholder([size(e) if isinstance(e, str) else e for e in t.shape], t.dtype, f"in{i}")
-        for i, t in enumerate(workload.tensors)
-    ]
+    tensors = placeholders(workload.tensors)
     operator = OPERATORS[workload.op]
     outs = operator.outs(workload, tensors)
     return operator.scheduler(target).module(outs, [*tensors, *outs], config, prepacked=prepacked)

@@ -7,8 +7,15 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol, TypeVar
 
-from tvmops._suites._suite import Row
+
+class _Labelled(Protocol):
+    @property
+    def label(self) -> str: ...
+
+
+_Row = TypeVar("_Row", bound=_Labelled)
 
 
 def positive_int(text: str) -> int:
@@ -40,5 +47,5 @@ def output_file(text: str) -> Path:
     return path
 
 
-def matching(rows: Sequence[Row], text: str | None) -> list[Row]:
+def matching(rows: Sequence[_Row], text: str | None) -> list[_Row]:
     return [row for row in rows if text is None or text.lower() in row.label.lower()]

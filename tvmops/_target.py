@@ -12,6 +12,7 @@ import tvm
 from tvm.target import Target, codegen
 
 from tvmops import _gpu as gpu
+from tvmops._instructions import FLAGS
 from tvmops._threads import start_pool, thread_count
 
 # A hypervisor may hide these from a CPU that has them, and LLVM may not know a new CPU's name.
@@ -98,6 +99,11 @@ def chip_of(target: Target) -> tuple[Any, ...]:
         return (target.kind.name, str(attrs.get("arch", "")), str(attrs.get("model", "")))
     features = tuple(sorted(str(feature) for feature in attrs.get("mattr", ())))
     return ("llvm", _architecture(target), str(attrs.get("mcpu", "")), features, _cores(target))
+
+
+def requirements_of(target: Target) -> tuple[str, list[str]]:
+    """The architecture and the extensions that a CPU needs to run an llvm target's code."""
+    return _architecture(target), sorted(FLAGS.keys() & set(codegen.llvm_get_cpu_features(target)))
 
 
 def cpu_of(target: Target) -> Cpu:

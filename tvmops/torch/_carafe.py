@@ -102,7 +102,8 @@ class CARAFEPack(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def kernel_normalizer(self, mask: Tensor) -> Tensor:
-        return onnx.masks_from_logits(mask, self.up_kernel, self.scale_factor)
+        shuffled = nn.functional.pixel_shuffle(mask, self.scale_factor)
+        return shuffled.unflatten(1, (self.up_group, -1)).softmax(2, dtype=mask.dtype).flatten(1, 2)
 
     def feature_reassemble(self, x: Tensor, mask: Tensor) -> Tensor:
         return carafe(x, mask, self.up_kernel, self.up_group, self.scale_factor)

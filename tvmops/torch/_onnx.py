@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,24 +65,32 @@ def depthwise_conv(
     return convolve(x, weight, bias, stride, before, dilation, int(x.shape[1]))
 
 
-def masks_from_logits(logits: Tensor, kernel: int, scale: int) -> Tensor:
-    by_group = functional.pixel_shuffle(logits, scale).unflatten(1, (-1, kernel**2))
-    return by_group.softmax(2, dtype=logits.dtype).flatten(1, 2)
-
-
 def carafe(
     features: Tensor, masks: Tensor, kernel: int, groups: int, scale: int, from_logits: bool
 ) -> Tensor:
-    """A product for each tap, so that no runtime has to hold every window at once."""
+    """A product for each tap and group, so that no runtime has to hold every window at once.
+
+    It crops by padding and never reshapes: not every importer can follow arithmetic on open sizes.
+    """
     if from_logits:
-        masks = masks_from_logits(masks, kernel, scale)
-    n, channels, height, width = features.shape
-    padded = functional.pad(features, [kernel // 2] * 4)
-    masks = masks.reshape(n, groups, kernel**2, height, scale, width, scale)
-    terms = [
-        padded[:, :, i : i + height, j : j + width].reshape(n, groups, -1, height, 1, width, 1)
-        * masks[:, :, i * kernel + j, None]
-        for i in range(kernel)
-        for j in range(kernel)
-    ]
-    return sum(terms[1:], terms[0]).reshape(n, channels, height * scale, width * scale)
+        masks = functional.pixel_shuffle(masks, scale)
+    depth, taps, reach = int(features.shape[1]) // groups, kernel**2, (kernel - 1) * scale
+    outs = []
+    for g in range(groups):
+        repeats = torch.tensor([g * depth + c for c in range(depth) for _ in range(scale**2)])
+        enlarged = functional.pixel_shuffle(
+            features.index_select(1, repeats.to(features.device)), scale
+        )
+        padded, weights = (
+            functional.pad(enlarged, [reach // 2] * 4),
+            masks[:, g * taps : (g + 1) * taps],
+        )
+        if from_logits:
+            weights = weights.softmax(1)
+        shifts = itertools.product(range(0, reach + 1, scale), repeat=2)
+        terms = [
+            functional.pad(padded, [-x, x - reach, -y, y - reach]) * weights[:, tap : tap + 1]
+            for tap, (y, x) in enumerate(shifts)
+        ]
+        outs.append(sum(terms[1:], terms[0]))
+    return torch.cat(outs, 1)

@@ -134,9 +134,5 @@ def _job(task: Task, builder: Measurer, count: int, seed: int, folder: Path) -> 
 
 def _link(binary: Binary, folder: Path) -> str:
     name = f"lib/candidate{len(list((folder / 'lib').iterdir()))}.so"
-    with tempfile.TemporaryDirectory(prefix="tvmops-") as scratch:
-        objects = [Path(scratch, f"{i}.o") for i in range(len(binary.objects))]
-        for path, code in zip(objects, binary.objects, strict=True):
-            path.write_bytes(code)
-        subprocess.run(["cc", "-shared", "-s", "-o", folder / name, *objects, "-lm"], check=True)
+    binary.link(folder / name)
     return name

@@ -10,6 +10,8 @@ channels. In each step it
 So the column matrix never exists, and nearly all the time goes into fused multiply-adds. Sampling
 needs channels last, so an NCHW input is copied first. So is one with narrow offset groups, each of
 which would use only a sliver of every cache line.
+
+With no offsets a sample is its first corner, and this is the dense convolution of `tvmops.relax`.
 """
 
 from __future__ import annotations
@@ -75,7 +77,7 @@ class _Tiled:
         """For each tap and run of channels in a step: every pixel's y, x and mask."""
         problem, sizes, window = self.problem, self.sizes, self.problem.window
         slots = problem.offset_groups * problem.taps
-        offset = self.per_pixel("offset", 2 * slots)
+        offset = self.per_pixel("offset", 2 * slots) if self.stages.has("offset") else None
         mask = self.per_pixel("mask", slots) if self.stages.has("mask") else None
         width = self.stages.extent("out_width", window.out_size[1])
 
@@ -89,7 +91,8 @@ class _Tiled:
             tap = sizes.tap(step, k)
             group = sizes.channel(step, run * sizes.run) // problem.offset_channels
             slot = group * problem.taps + tap
-            shift = [offset(job, p, 2 * slot + axis) for axis in (0, 1)]
+            still = tirx.const(0, problem.accumulator)
+            shift = [offset(job, p, 2 * slot + axis) if offset else still for axis in (0, 1)]
             values = problem.positions([grid(job, axis, p) for axis in (0, 1)], tap, shift)
             if mask is not None:
                 values.append(mask(job, p, slot).astype(problem.accumulator))
@@ -149,10 +152,13 @@ class _Tiled:
     def columns(self) -> te.Tensor:
         sizes, real = self.sizes, self.problem.accumulator
         read = self.read_copy() if sizes.copy_input else self.read_in_place()
-        weights = self.table("weights", lambda corner: corner.weight)
+        moved = self.stages.has("offset")
+        weights = self.table("weights", lambda corner: corner.weight) if moved else None
 
         def sample(job: Any, step: Any, p: Any, k: Any, c: Any) -> Any:
             corners = [(job, step, k, c // sizes.run, corner, p) for corner in range(4)]
+            if weights is None:
+                return read(corners[0], sizes.channel(step, c)).astype(real)
             terms = [weights(*at) * read(at, sizes.channel(step, c)).astype(real) for at in corners]
             return sum(terms[1:], terms[0])
 

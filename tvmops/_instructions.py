@@ -1,0 +1,48 @@
+"""Whether this CPU has the instructions that some code was built for. It needs no compiler."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterable
+from pathlib import Path
+
+# LLVM's names for the extensions that our code may use, and Linux's where they differ.
+_SAME = (
+    "ssse3 sse4a popcnt movbe avx avx2 fma fma4 xop f16c bmi2 tbm gfni avx512f avx512vl avx512bw "
+    "avx512dq avx512cd avx512vbmi avx512ifma sve sve2 sme bf16 i8mm"
+)
+FLAGS = {name: name for name in _SAME.split()} | {
+    "sse3": "pni",
+    "sse4.1": "sse4_1",
+    "sse4.2": "sse4_2",
+    "bmi": "bmi1",
+    "lzcnt": "abm",
+    "avxvnni": "avx_vnni",
+    **{
+        f"avx512{x}": f"avx512_{x}"
+        for x in ("vbmi2", "vnni", "bitalg", "vpopcntdq", "bf16", "fp16")
+    },
+    "neon": "asimd",
+    "fullfp16": "asimdhp",
+    "dotprod": "asimddp",
+    "rdm": "asimdrdm",
+}
+_ARCHITECTURES = {"arm64": "aarch64", "amd64": "x86_64"}
+
+
+def shortfall(architecture: str, features: Iterable[str]) -> str | None:
+    """Why code for `architecture` and LLVM's `features` cannot run here, if it cannot."""
+    theirs, ours = (_ARCHITECTURES.get(a, a) for a in (architecture, platform.machine().lower()))
+    if theirs != ours:
+        return f"expected an {theirs} CPU, got {ours}"
+    present = _flags()
+    missing = [feature for feature in features if FLAGS.get(feature, feature) not in present]
+    return f"expected a CPU with {', '.join(missing)}, got one without" if missing else None
+
+
+def _flags() -> set[str]:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        name, _, flags = line.partition(":")
+        if name.strip() in ("flags", "Features"):
+            return set(flags.split())
+    return set()

@@ -1,0 +1,5 @@
+"""Libraries built ahead of time by `python -m tvmops.export`. Loading one needs no compiler."""
+
+from tvmops.export._library import Library, load
+
+__all__ = ["Library", "load"]

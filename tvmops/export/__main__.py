@@ -1,0 +1,74 @@
+"""Builds chosen operators and shapes into one shared library, with a manifest beside it."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+
+from tvm.target import Target
+
+from tvmops import _checks as check
+from tvmops import _cli as cli
+from tvmops._shapes import parse_sizes
+from tvmops._table import OPERATORS
+from tvmops._target import as_target, host_target
+from tvmops._workload import Workload
+from tvmops.export._write import write_library
+
+# Stands in for an open size while the other arguments are checked.
+_ANY_SIDE = 128
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m tvmops.export", description=__doc__)
+    add = parser.add_argument
+    add("library", type=cli.output_file, help="the file to write, such as kernels.so")
+    add(
+        "--function", nargs=3, action="append", required=True, metavar=("NAME", "OP", "SHAPE"),
+        help="may be repeated. SHAPE is like channels=64,size=56x56; size=any leaves the batch "
+        "and the size open",
+    )  # fmt: skip
+    add(
+        "--target",
+        default="llvm",
+        help="llvm (this CPU; the default), cuda, or a TVM target as JSON",
+    )
+    add("--cc", help="the C compiler to link with (default: cc, or the target's cross gcc)")
+    return parser
+
+
+def _workload(name: str, op: str, shape: str) -> Workload:
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or name == "main":
+        raise ValueError(f"--function: expected a C identifier other than main, got {name!r}")
+    operator = OPERATORS[check.one_of(f"--function {name}", op, OPERATORS)]
+    sized, opened = re.subn(r"(?<!\w)size\s*=\s*any\b", f"size={_ANY_SIDE}", shape)
+    workload = operator.workload(**parse_sizes(f"--function {name}", op, sized))
+    return operator.any_size(workload) if opened else workload
+
+
+def _target(text: str) -> Target:
+    return host_target() if text == "llvm" else as_target(text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    try:
+        functions = {each[0]: _workload(*each) for each in options.function}
+        if len(functions) < len(options.function):
+            names = [name for name, *_ in options.function]
+            raise ValueError(f"--function: expected each name once, got {names}")
+        manifest = write_library(functions, _target(options.target), options.library, options.cc)
+    except (ValueError, RuntimeError, OSError) as error:
+        parser.error(str(error))
+    for name, function in manifest["functions"].items():
+        listed = ", ".join(f"{p['name']} {p['shape']}" for p in function["parameters"])
+        print(f"{name}({listed})")
+    print(f"Wrote {options.library} and its manifest.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,90 @@
+"""Compiles and links a library, and describes it in its manifest."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import platform
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.target import Target
+
+import tvmops
+from tvmops._build import compile_module, lower, placeholders
+from tvmops._gpu import VECTOR_BYTES
+from tvmops._table import OPERATORS
+from tvmops._target import requirements_of
+from tvmops._workload import TensorSpec, Workload
+from tvmops.compute._gradient import Gradient
+from tvmops.compute._problem import outputs_of
+from tvmops.export._library import FORMAT, manifest_path
+
+
+def write_library(
+    functions: Mapping[str, Workload], target: Target, path: Path, cc: str | None
+) -> dict[str, Any]:
+    """Returns the manifest."""
+    on_gpu = target.kind.name == "cuda"
+    architecture, features = requirements_of((target.host or Target("llvm")) if on_gpu else target)
+    cc = cc or ("cc" if architecture == platform.machine() else f"{architecture}-linux-gnu-gcc")
+    if shutil.which(cc) is None:
+        raise ValueError(f"--cc: expected a C compiler for {architecture}, got no {cc!r} on PATH")
+    module = tvm.IRModule({
+        name: lower(workload, target)["main"].with_attr("global_symbol", name)
+        for name, workload in functions.items()
+    })  # fmt: skip
+    binary = compile_module(module, target)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Written aside and then renamed, as a running process may have the old library mapped.
+    with tempfile.TemporaryDirectory(prefix=".tvmops-", dir=path.parent) as folder:
+        draft = Path(folder, "library.so").absolute()
+        binary.link(draft, cc)
+        manifest = {
+            "format": FORMAT,
+            "tvmops": tvmops.__version__,
+            "tvm": tvm.__version__,
+            "target": json.loads(str(target)),
+            "architecture": architecture,
+            "features": features,
+            "runtime": ["libtvm_runtime.so", *["libtvm_runtime_cuda.so"] * on_gpu],
+            "sha256": hashlib.sha256(draft.read_bytes()).hexdigest(),
+            "functions": {name: _described(call, on_gpu) for name, call in functions.items()},
+        }
+        manifest_path(draft).write_text(json.dumps(manifest, indent=1) + "\n")
+        draft.replace(path)
+        manifest_path(draft).replace(manifest_path(path))
+    return manifest
+
+
+def _described(workload: Workload, on_gpu: bool) -> dict[str, Any]:
+    operator = OPERATORS[workload.op]
+    arguments = workload.call(inspect.signature(operator.definition.compute).bind).arguments
+    keys = {id(value): key for key, value in arguments.items()}
+    inputs = [(keys[id(spec)], spec) for spec in workload.tensors]
+    problem = operator.problem(workload.with_tensors(placeholders(workload.tensors)))
+    names = ["out", "new_running_mean", "new_running_var"]
+    if isinstance(problem, Gradient):
+        names = [f"{key}_grad" for key in problem.results]
+    outputs = list(zip(names, outputs_of(problem), strict=False))
+
+    def parameter(name: str, spec: TensorSpec, output: bool) -> dict[str, Any]:
+        return {
+            "name": name,
+            "shape": [e if isinstance(e, int | str) else _formula(e) for e in spec.shape],
+            "dtype": spec.dtype,
+            "alignment": VECTOR_BYTES if on_gpu else tvm.DataType(spec.dtype).itemsize,
+            "output": output,
+        }
+
+    parameters = [*(parameter(*i, False) for i in inputs), *(parameter(*o, True) for o in outputs)]
+    return {"workload": workload.to_json(), "parameters": parameters}
+
+
+def _formula(extent: Any) -> str:
+    return str(tvm.sym.Analyzer().simplify(extent)).splitlines()[-1]

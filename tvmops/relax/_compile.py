@@ -1,0 +1,126 @@
+"""From a Relax module to something to call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax
+from tvm.relax.backend.cpu_generic import pipeline as cpu_pipeline
+from tvm.relax.backend.cuda import pipeline as cuda_pipeline
+from tvm.s_tir import dlight
+from tvm.target import Target
+
+from tvmops._gpu import has_gpu
+from tvmops._instructions import shortfall
+from tvmops._target import as_target, host_target, requirements_of
+from tvmops._threads import start_pool
+from tvmops.ops._arrays import UnusableError, kind_of
+from tvmops.relax import _kernels as kernels
+from tvmops.relax._fallback import ThreadsAndVectors
+from tvmops.relax._pass import scheduling
+
+# TVM's own kernels assume it, and crash on less.
+_ALIGNMENT = 64
+
+
+class CompiledModel:
+    """Takes NumPy arrays or DLPack tensors. Returns TVM tensors: a tuple, or a lone one bare."""
+
+    def __init__(self, executable: Any, target: Target, main: relax.Function) -> None:
+        self.executable = executable
+        """TVM's, for `export_library` and for a `VirtualMachine` of your own."""
+        self._target, self._inputs = target, [(p.name, p.ty) for p in main.params]
+
+    def __call__(self, *arrays: Any) -> Any:
+        if len(arrays) != len(self._inputs):
+            names = [name for name, _ in self._inputs]
+            raise TypeError(f"expected the {len(names)} inputs {names}, got {len(arrays)}")
+        main = self._main
+        start_pool()
+        out = main(
+            *(self._tensor(name, a) for (name, _), a in zip(self._inputs, arrays, strict=True))
+        )
+        if self._device != tvm.cpu():
+            self._device.sync()
+        if isinstance(out, tvm_ffi.Tensor):
+            return out
+        return out[0] if len(out) == 1 else tuple(out)
+
+    @functools.cached_property
+    def _device(self) -> Any:
+        if self._target.kind.name == "llvm":
+            if missing := shortfall(*requirements_of(self._target)):
+                raise RuntimeError(f"this model was compiled for another machine: {missing}")
+            return tvm.cpu()
+        if not has_gpu():
+            raise RuntimeError("this model was compiled for cuda, and TVM sees no GPU")
+        return tvm.cuda()
+
+    @functools.cached_property
+    def _main(self) -> Any:
+        self._machine = relax.VirtualMachine(self.executable, self._device)
+        return self._machine["main"]
+
+    def _tensor(self, name: str, array: Any) -> Any:
+        kind = kind_of(name, array)
+        try:
+            given = kind.readable(array)
+        except UnusableError as error:
+            raise ValueError(f"{name}: {error}") from None
+        tensor = given if isinstance(given, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(given)
+        if tensor.device == self._device and tensor.data_ptr() % _ALIGNMENT == 0:
+            return tensor
+        return tensor.copyto(self._device)
+
+
+def compile(mod: tvm.IRModule, target: Any = None) -> CompiledModel:
+    """Compiles `mod` for inference, by default for this machine.
+
+    Our operators and depthwise convolutions get our schedules. The rest are fused by TVM and get
+    its `dlight` rules; on a CPU, where those cover little, convolutions and matrix products get
+    the deformable schedule without its offsets, and all else threads and vectors.
+    """
+    if not isinstance(mod, tvm.IRModule) or "main" not in mod:
+        raise TypeError(
+            f"mod: expected an IRModule with a function 'main', got {type(mod).__name__}"
+        )
+    target = (
+        host_target()
+        if target is None or (isinstance(target, str) and target == "llvm")
+        else as_target(target)
+    )
+    on_cpu = target.kind.name == "llvm"
+    stock = cpu_pipeline if on_cpu else cuda_pipeline
+    passes = [
+        relax.transform.DecomposeOpsForInference(),
+        relax.transform.CanonicalizeBindings(),
+        *[_matmuls_as_convolutions] * on_cpu,
+        relax.transform.FoldConstant(),
+        scheduling(target, [kernels.of_operator, *[kernels.of_dense] * on_cpu]),
+        *stock.library_dispatch_passes(target),
+        *stock.legalize_passes(target),
+        *[dlight.ApplyDefaultSchedule(dlight.cpu.Reduction(), ThreadsAndVectors())] * on_cpu,
+        *stock.dataflow_lower_passes(target),
+        *stock.finalize_passes(target),
+    ]
+    with target:
+        executable = relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(passes))
+    return CompiledModel(executable, target, mod["main"])
+
+
+@relax.expr_functor.mutator
+class _Matmuls(relax.PyExprMutator):
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        call = self.builder_.normalize(self.visit_expr_post_order(call))
+        with contextlib.suppress(TypeError, ValueError):
+            return kernels.matmul_as_convolution(call)
+        return call
+
+
+_matmuls_as_convolutions = relax.transform.function_pass(
+    lambda function, mod, _: _Matmuls(mod).visit_expr(function), opt_level=0, name="tvmops.Matmuls"
+)

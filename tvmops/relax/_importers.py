@@ -1,0 +1,33 @@
+"""The importers' entry points. Each loads its framework only when it is called."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+
+
+def from_onnx(
+    model: Any, shape_dict: Mapping[str, Sequence[Any]] | None = None, **options: Any
+) -> tvm.IRModule:
+    """TVM's `from_onnx`, for a `ModelProto` or a file, with `DeformConv` and mmcv's nodes added.
+
+    The `options` are TVM's `keep_params_in_input` and `sanitize_input_names`.
+    """
+    from tvmops.relax import _from_onnx
+
+    if isinstance(model, str | os.PathLike):
+        model = _from_onnx.read(model)
+    return _from_onnx.convert(model, shape_dict, **options)
+
+
+def from_exported_program(program: Any, **options: Any) -> tvm.IRModule:
+    """TVM's `from_exported_program`, for an `ExportedProgram` or a file, with its `options`, and
+    with torchvision's `deform_conv2d` and `tvmops.torch`'s operators added."""
+    from tvmops.relax import _from_torch
+
+    if isinstance(program, str | os.PathLike):
+        program = _from_torch.read(program)
+    return _from_torch.convert(program, **options)

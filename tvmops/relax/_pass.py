@@ -1,0 +1,119 @@
+"""The pass that gives calls in a Relax graph our schedules."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+from tvm.target import Target
+
+from tvmops._target import as_target, host_target
+from tvmops.relax._calls import OPAQUE, spec_of, tensors_for
+from tvmops.relax._epilogue import Step, step_after
+from tvmops.relax._kernels import Kernel, of_operator
+
+Finder = Callable[[relax.Call, tvm.IRModule, Target], Kernel | None]
+
+
+def ScheduleOperators(target: Any = None) -> tvm.transform.Pass:
+    """A pass that gives our operators and depthwise convolutions our schedules.
+
+    It belongs before `LegalizeOps`. Element-wise calls that follow one fuse into it, and constant
+    weights are packed. The target is `target`, else the enclosing one, else this machine.
+    """
+    return scheduling(None if target is None else as_target(target), [of_operator])
+
+
+def scheduling(target: Target | None, finders: Sequence[Finder]) -> tvm.transform.Pass:
+    def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
+        chosen = as_target(target or Target.current(allow_none=True) or host_target())
+        return relax.transform.DeadCodeElimination()(_Rewriter(mod, chosen, finders).rewritten())
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="tvmops.ScheduleOperators")
+
+
+@relax.expr_functor.mutator
+class _Rewriter(relax.PyExprMutator):
+    def __init__(self, mod: tvm.IRModule, target: Target, finders: Sequence[Finder]) -> None:
+        super().__init__(mod)
+        self._mod, self._target, self._finders = mod, target, finders
+        self._ends: dict[Any, tuple[Kernel, list[Step]]] = {}
+        self._values: dict[Any, Any] = {}
+
+    def rewritten(self) -> tvm.IRModule:
+        for name, function in self._mod.functions_items():
+            if isinstance(function, relax.Function):
+                self._plan(function)
+                self.builder_.update_func(name, self.visit_expr(function))
+        return self.builder_.get()
+
+    def _plan(self, function: relax.Function) -> None:
+        """Each kernel takes the place of the last call that fuses into it."""
+        self._values, taken = dict(relax.analysis.get_var2val(function)), set()
+        uses: dict[Any, list[Any]] = {}
+        for var, value in self._values.items():
+            for used in relax.analysis.free_vars(value):
+                uses.setdefault(used, []).append(var)
+        for var, call in self._values.items():
+            if not isinstance(call, relax.Call) or (kernel := self._kernel(call)) is None:
+                continue
+            steps = []
+            # A dataflow variable has no use but in the bindings of its own block.
+            while isinstance(var, relax.DataflowVar) and len(uses.get(var, ())) == 1:
+                (user,) = uses[var]
+                if user in taken or (step := step_after(var, user, self._values[user])) is None:
+                    break
+                steps.append(step)
+                taken.add(var := user)
+            self._ends[var] = kernel, steps
+
+    def _kernel(self, call: relax.Call) -> Kernel | None:
+        for finder in self._finders:
+            # What our checks refuse, such as integers, TVM may still take.
+            with contextlib.suppress(TypeError, ValueError):
+                if kernel := finder(call, self._mod, self._target):
+                    return kernel
+        return None
+
+    def visit_var_binding_(self, binding: relax.VarBinding) -> None:
+        if binding.var in self._ends:
+            call = self._scheduled(*self._ends[binding.var], binding.var.ty)
+            binding = relax.VarBinding(binding.var, self.builder_.normalize(call))
+        super().visit_var_binding_(binding)
+
+    def _scheduled(self, kernel: Kernel, steps: Sequence[Step], result: Any) -> relax.Call:
+        arguments = [*kernel.arguments, *(other for step in steps for other in step.others)]
+        tensors = tensors_for([spec_of("operand", argument) for argument in arguments])
+        out, rest = (
+            kernel.compute(tensors[: len(kernel.arguments)]),
+            iter(tensors[len(kernel.arguments) :]),
+        )
+        for step in steps:
+            out = step.applied(out, [next(rest) for _ in step.others])
+
+        weight = None if kernel.weight is None else arguments[kernel.weight]
+        weight = self._values.get(weight, weight)
+        constant = isinstance(weight, tvm.ir.GenericConst)
+        config: dict[str, int] | None = None if kernel.tuned else {}
+        module = kernel.scheduler.module([out], [*tensors, out], config, prepacked=constant)
+        if "pack" in module:
+            arguments[int(module["pack"].attrs["tvmops_weight"])] = _packed(module["pack"], weight)
+        function = module["main"].without_attr("global_symbol").with_attrs(OPAQUE)
+        return relax.call_tir(self.builder_.add_func(function, kernel.name), arguments, result)
+
+
+def _packed(pack: tirx.PrimFunc, weight: Any) -> relax.Expr:
+    """Runs `pack` on this machine, whatever it was scheduled for."""
+
+    def serial(loop: Any) -> Any:
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    plain = pack.with_body(tvm_ffi.structural_map(pack.body, (tirx.For, serial)))
+    packed = tvm.runtime.empty(tuple(map(int, pack.params[1].shape)), pack.params[1].dtype)
+    with Target("llvm") as here:
+        tvm.tirx.build(plain, here)["pack"](weight.value, packed)
+    return relax.const(packed)
