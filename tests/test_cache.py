@@ -1,11 +1,17 @@
 """Kernels are compiled once, kept on disk, and rebuilt when what is there is no good."""
 
 import collections
+import errno
+import os
+import signal
+import subprocess
+import tempfile
 
 import numpy as np
 import pytest
-from harness import inputs_for, python, reference
+from harness import ROOT, inputs_for, python, python_command, reference
 
+import tvmops
 from tvmops import ops
 from tvmops.ops import _call, _kernels
 from tvmops.testing._arrays import assert_close
@@ -21,7 +27,7 @@ def restart(monkeypatch, tmp_path):
     def restart():
         builds = []
         monkeypatch.setattr(_call, "_plans", {})
-        monkeypatch.setattr(_kernels, "_loaded", {})
+        monkeypatch.setattr(_kernels, "_loaded", {False: {}, True: {}})
         monkeypatch.setattr(_kernels, "_sized", collections.Counter())
         monkeypatch.setattr(_kernels, "build", lambda *a, **k: builds.append(a) or build(*a, **k))
         return builds
@@ -72,6 +78,150 @@ def test_a_cache_that_cannot_be_written_only_warns(restart, tmp_path):
     restart()
     with pytest.warns(UserWarning, match="cannot keep kernels in .*TVMOPS_CACHE_DIR"):
         convolve()
+
+
+def entries(tmp_path):
+    return sorted((tmp_path / "cache").glob("*.kernel"))
+
+
+def scale(alpha):
+    assert ops.leaky_relu(np.full(4, -1, "float32"), alpha).tolist() == [-alpha] * 4
+
+
+def test_eight_processes_of_eight_threads_share_a_cold_cache(tmp_path):
+    code = """
+        import threading, numpy as np
+        from concurrent.futures import ThreadPoolExecutor
+        from tvmops import ops
+        from tvmops.ops import _kernels
+        build, together = _kernels.build, threading.Barrier(8)
+        _kernels.build = lambda *a, **k: print("built") or build(*a, **k)
+
+        def call(i):
+            together.wait()
+            return float(ops.leaky_relu(np.full(9, -1, "float32"), i % 2 + 2).sum())
+
+        print("ready", flush=True)
+        sys.stdin.read()
+        print(*ThreadPoolExecutor(8).map(call, range(8)))
+    """
+    environment = os.environ | {"TVMOPS_CACHE_DIR": str(tmp_path / "cache"), "TVM_NUM_THREADS": "1"}
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    processes = [
+        subprocess.Popen(python_command(code), env=environment, **options) for _ in range(8)
+    ]
+    assert [process.stdout.readline() for process in processes] == ["ready\n"] * 8
+    for process in processes:
+        process.stdin.close()
+    printed = "".join(process.stdout.read() for process in processes)
+    assert [process.wait() for process in processes] == [0] * 8
+    assert printed.count(" ".join(["-18.0 -27.0"] * 4)) == 8
+    assert printed.count("built") == len(entries(tmp_path)) == 2
+
+
+def test_a_kill_during_a_write_leaves_no_entry(restart, tmp_path):
+    code = """
+        import os, resource, signal, numpy as np
+        from tvmops import _cache, ops
+        write = _cache._write
+
+        def cut_short(*arguments):
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+            write(*arguments)
+
+        _cache._write = cut_short
+        ops.leaky_relu(np.ones(4, "float32"), 2)
+    """
+    assert subprocess.run(python_command(code), cwd=ROOT).returncode == -signal.SIGXFSZ
+    (draft,) = (tmp_path / "cache").glob("*.draft")
+    assert (draft.stat().st_size, entries(tmp_path)) == (1000, [])
+    os.utime(draft, (0, 0))
+    builds = restart()
+    scale(2)
+    assert (len(builds), len(entries(tmp_path)), draft.exists()) == (1, 1, False)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS], ids=["full", "read-only"])
+def test_a_disk_that_takes_nothing_still_serves_what_it_has(restart, tmp_path, monkeypatch, number):
+    """No file can be made anywhere, in the temporary folder either. Modes do not bind root."""
+    restart()
+    scale(2)
+    open_file = os.open
+
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(
+        os, "open", lambda p, f, *a, **k: (refuse if f & os.O_CREAT else open_file)(p, f, *a, **k)
+    )
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(tempfile, "mkdtemp", refuse)
+    builds = restart()
+    scale(2)
+    with pytest.warns(UserWarning, match=os.strerror(number)):
+        scale(3)
+    assert (len(builds), len(entries(tmp_path))) == (1, 1)
+
+
+def test_a_disk_that_fills_during_a_write_keeps_no_part(restart, tmp_path, monkeypatch):
+    make = tempfile.NamedTemporaryFile
+
+    def on_a_full_disk(**options):
+        file = make(**options)
+        with open("/dev/full", "wb") as full:
+            os.dup2(full.fileno(), file.fileno())
+        return file
+
+    monkeypatch.setattr(tempfile, "NamedTemporaryFile", on_a_full_disk)
+    restart()
+    with pytest.warns(UserWarning, match="No space left"):
+        scale(2)
+    assert {path.suffix for path in (tmp_path / "cache").iterdir()} <= {".lock"}
+
+
+def test_the_cache_is_private_and_trusts_nobody_elses_entry(restart, tmp_path, monkeypatch):
+    restart()
+    scale(2)
+    (entry,) = entries(tmp_path)
+    assert not any(path.stat().st_mode & 0o077 for path in (entry.parent, *entry.parent.iterdir()))
+    entry.chmod(0o666)
+    for expected_builds in (1, 0):
+        builds = restart()
+        scale(2)
+        assert len(builds) == expected_builds
+    if os.geteuid() == 0:
+        os.chown(entry, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    builds = restart()
+    scale(2)
+    assert len(builds) == 1
+
+
+def test_the_entries_last_used_stay_within_the_bound(restart, tmp_path, monkeypatch):
+    restart()
+    scale(2)
+    monkeypatch.setenv("TVMOPS_CACHE_MB", f"{2.5 * entries(tmp_path)[0].stat().st_size / 2**20:f}")
+    for alpha, expected_builds in ((3, 1), (2, 0), (5, 1), (2, 0), (3, 1)):
+        builds = restart()
+        scale(alpha)
+        assert (len(builds), len(entries(tmp_path))) == (expected_builds, 2)
+    monkeypatch.setenv("TVMOPS_CACHE_MB", "lots")
+    with pytest.raises(ValueError, match="TVMOPS_CACHE_MB: expected a number of megabytes"):
+        scale(7)
+
+
+def test_clearing_leaves_other_files_and_loaded_kernels(restart, tmp_path):
+    assert tvmops.clear_cache() == 0
+    builds = restart()
+    scale(2)
+    (tmp_path / "cache" / "mine.kernel").write_text("not ours")
+    assert tvmops.clear_cache() == 1
+    assert [entry.name for entry in entries(tmp_path)] == ["mine.kernel"]
+    scale(2)
+    assert len(builds) == 1
 
 
 def test_a_hundred_image_sizes_take_three_builds_and_then_none(restart):

@@ -113,10 +113,33 @@ def test_a_log_saved_on_windows(log, encoding):
     assert tuned() == KNOBS
 
 
-def test_an_illegal_knob_is_refused_by_name(log):
-    log.write_text(line(config=KNOBS | {"step_taps": 2}, costs=(0.1,)) + line())
-    with pytest.warns(UserWarning, match=r"mine\.log:1: refused .*step_taps"):
+def test_old_logs_of_other_tasks_are_passed_over_with_a_count(log):
+    call = ["llvm -mcpu=core-avx2", "conv2d_NCHWc.x86", [["TENSOR", [1, 3, 8, 8], "float32"]], {}]
+    knobs, result = (
+        [["tile_ic", "sp", [-1, 3]], ["unroll_kw", "ot", True]],
+        [[0.001], 0, 1.5, 1.6e9],
+    )
+    second = {
+        "input": call,
+        "config": {"index": 5, "entity": knobs},
+        "result": result,
+        "version": 0.2,
+    }
+    first = {"i": [*call, [], {"i": 5, "t": "direct", "e": knobs}], "r": result, "v": 0.1}
+    log.write_text("".join(f"{json.dumps(each)}\n" for each in (first, second, second)) + line())
+    with pytest.warns(UserWarning) as caught:
         assert tuned() == KNOBS
+    assert [str(each.message) for each in caught] == [
+        f"{log}: passed over 3 records of other tasks"
+    ]
+
+
+@pytest.mark.parametrize("value", [2, 0, -3, 3.0, True, "3", None, [3]])
+def test_an_illegal_knob_is_refused_by_name_and_never_built(log, value):
+    log.write_text(line(config=KNOBS | {"step_taps": value}, costs=(0.1,)))
+    with pytest.warns(UserWarning, match=r"mine\.log:1: refused .*step_taps"):
+        built = schedule(CALL, TARGET)
+    tvm.ir.assert_structural_equal(built, schedule(CALL, TARGET, {}))
 
 
 @pytest.mark.filterwarnings("error")

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tvmops import compute, ops, schedule, testing
+    from tvmops._cache import clear_cache
     from tvmops._table import dispatch
     from tvmops._target import host_target
 
 __version__ = "0.1.0"
-__all__ = ["compute", "dispatch", "host_target", "ops", "schedule", "testing"]
+__all__ = ["clear_cache", "compute", "dispatch", "host_target", "ops", "schedule", "testing"]
 
 # `import *` should not bring these in.
 _ON_REQUEST = ("export", "relax", "torch")
-_FUNCTIONS = {"dispatch": "_table", "host_target": "_target"}
+_FUNCTIONS = {"clear_cache": "_cache", "dispatch": "_table", "host_target": "_target"}
 
 
 def __getattr__(name: str) -> Any:

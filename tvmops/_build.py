@@ -17,6 +17,7 @@ from tvm import te
 from tvm.target import Target
 
 from tvmops import _environment, _nvrtc
+from tvmops._memory_file import object_code
 from tvmops._table import OPERATORS
 from tvmops._workload import TensorSpec, Workload
 
@@ -105,11 +106,7 @@ def compile_module(
     if library.imports:
         source = library.imports[0].inspect_source()
         parts.append(_device_code(library, source, compile_cuda(source, target)))
-    with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
-        paths = [Path(folder, f"{i}.o") for i in range(len(parts))]
-        for part, path in zip(parts, paths, strict=True):
-            part.write_to_file(str(path))
-        return Binary(tuple(path.read_bytes() for path in paths), _packing(module))
+    return Binary(tuple(map(object_code, parts)), _packing(module))
 
 
 def _device_code(library: tvm_ffi.Module, source: str, cubin: bytes) -> tvm_ffi.Module:

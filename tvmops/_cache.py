@@ -1,4 +1,7 @@
-"""Compiled kernels on disk. An entry that is missing or damaged in any way is a miss."""
+"""Compiled kernels on disk. An entry that is missing or damaged in any way is a miss.
+
+An entry is machine code to be run, so one that another user could have written is a miss too.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,10 @@ import functools
 import hashlib
 import json
 import os
+import re
+import stat
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +28,8 @@ from tvmops._build import Binary, Packing
 from tvmops._workload import TensorSpec
 
 _LOCK_SECONDS = 120
+_DEFAULT_MEGABYTES = 512
+_OUR_FILES = re.compile(r"[0-9a-f]{40}(\.kernel|-\w+\.draft)")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -30,6 +38,14 @@ def folder() -> Path:
     if named:
         return Path(named).expanduser()
     return platformdirs.user_cache_path("tvmops", appauthor=False)
+
+
+def clear_cache() -> int:
+    """Deletes the kernels kept on disk, and returns how many. Those in use go on working."""
+    files = [path for path, _ in _files()]
+    for path in files:
+        path.unlink(missing_ok=True)
+    return sum(path.suffix == ".kernel" for path in files)
 
 
 def key_for(*parts: Any) -> str:
@@ -44,12 +60,14 @@ def holds(key: str) -> bool:
 
 def fetch(key: str, build: Callable[[], Binary]) -> Binary:
     """The entry for `key`, built and stored if need be, by one process at a time."""
+    most_bytes = _most_bytes()
     if (binary := _read(key)) is not None:
         return binary
     with _locked(key):
         if (binary := _read(key)) is None:
             binary = build()
             _write(key, binary)
+            _trim(most_bytes)
     return binary
 
 
@@ -70,9 +88,15 @@ def _locked(key: str) -> Iterator[None]:
 
 def _read(key: str) -> Binary | None:
     try:
-        entry = _path(key).read_bytes()
+        with _path(key).open("rb") as file:
+            if not _is_trusted(os.fstat(file.fileno())):
+                return None
+            entry = file.read()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        # `_trim` goes by the time of the last use, which many file systems do not keep.
+        os.utime(_path(key), ns=(time.time_ns(), _path(key).stat().st_mtime_ns))
     digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
     if digest != _digest(key, content):
         return None
@@ -93,15 +117,54 @@ def _write(key: str, binary: Binary) -> None:
     content = b"".join([header.encode(), b"\n", *binary.objects])
     draft = None
     try:
-        with tempfile.NamedTemporaryFile(dir=folder(), suffix=".draft", delete=False) as file:
+        with tempfile.NamedTemporaryFile(
+            dir=folder(), prefix=f"{key}-", suffix=".draft", delete=False
+        ) as file:
             draft = Path(file.name)
             file.write(_digest(key, content) + content)
         draft.replace(_path(key))
     except OSError as error:
         if draft is not None:
-            draft.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                draft.unlink()
         message = f"cannot keep kernels in {folder()} ({error.strerror}); set TVMOPS_CACHE_DIR"
         warnings.warn(message, stacklevel=2)
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return status.st_uid in (os.geteuid(), 0) and not shared
+
+
+def _most_bytes() -> float:
+    text = os.environ.get("TVMOPS_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text.strip()):
+        raise ValueError(f"TVMOPS_CACHE_MB: expected a number of megabytes, got {text!r}")
+    return float(text) * 2**20
+
+
+def _files() -> list[tuple[Path, os.stat_result]]:
+    """Entries and drafts. The folder may hold a user's other files too."""
+    found = []
+    with contextlib.suppress(OSError):
+        for path in filter(lambda path: _OUR_FILES.fullmatch(path.name), folder().iterdir()):
+            with contextlib.suppress(OSError):  # another process may just have deleted it
+                found.append((path, path.stat()))
+    return found
+
+
+def _trim(most_bytes: float) -> None:
+    """Keeps the entries last used, and no draft that a killed process left."""
+    total = 0
+    for path, status in sorted(_files(), key=lambda file: -file[1].st_atime):
+        if path.suffix == ".draft":
+            unwanted = time.time() - status.st_mtime > _LOCK_SECONDS
+        else:
+            total += status.st_size
+            unwanted = total > most_bytes
+        if unwanted:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def _digest(key: str, content: bytes) -> bytes:

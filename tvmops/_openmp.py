@@ -6,7 +6,6 @@ import ctypes
 import functools
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import tvm
@@ -14,6 +13,7 @@ import tvm_ffi
 from tvm.target import codegen
 
 from tvmops._build import Binary
+from tvmops._memory_file import memory_file, object_code
 
 _FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _forked = False
@@ -45,11 +45,9 @@ def _addresses() -> list[ctypes.c_void_p]:
 def _launcher() -> bytes:
     triple = codegen.llvm_get_system_triple()
     source = Path(__file__).with_suffix(".ll").read_text()
-    with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
-        text, code = Path(folder, "launcher.ll"), Path(folder, "launcher.o")
-        text.write_text(f'target triple = "{triple}"\n{source}')
-        tvm.runtime.load_module(str(text)).write_to_file(str(code))
-        return code.read_bytes()
+    with memory_file() as path:
+        path.write_text(f'target triple = "{triple}"\n{source}')
+        return object_code(tvm.get_global_func("ffi.Module.load_from_file.ll")(str(path), "ll"))
 
 
 def _after_fork() -> None:

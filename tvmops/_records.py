@@ -8,7 +8,7 @@ import math
 import os
 import statistics
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,9 +86,12 @@ class Record:
         )
 
 
-def read_log(path: Path) -> list[Record]:
-    """The records of a log. A line that holds none is skipped with a warning."""
-    records = []
+def read_log(path: Path, tasks: Collection[str] | None = None) -> list[Record]:
+    """The records of a log. A line that holds none is skipped with a warning.
+
+    Given our `tasks`, it passes over those of AutoTVM's others, with one warning that counts them.
+    """
+    records, foreign = [], 0
     text = path.read_bytes()
     encoding = "utf-16" if text[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
     for number, line in enumerate(text.decode(encoding, "replace").splitlines(), start=1):
@@ -96,11 +99,31 @@ def read_log(path: Path) -> list[Record]:
         if not line or line.startswith("#"):
             continue
         try:
-            records.append(Record.from_line(line, f"{path}:{number}"))
-        except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
+            if tasks is not None and _is_foreign(json.loads(line), tasks):
+                foreign += 1
+            else:
+                records.append(Record.from_line(line, f"{path}:{number}"))
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            IndexError,
+            AttributeError,
+            RecursionError,
+        ) as error:
             reason = f"no field {error}" if isinstance(error, KeyError) else error
             warnings.warn(f"{path}:{number}: skipped a damaged record ({reason})", stacklevel=2)
+    if foreign:
+        warnings.warn(f"{path}: passed over {foreign} records of other tasks", stacklevel=2)
     return records
+
+
+def _is_foreign(fields: Any, tasks: Collection[str]) -> bool:
+    """AutoTVM's first format, and its auto-scheduler's, have one-letter keys."""
+    if isinstance(fields, dict) and {"i", "r"} <= fields.keys():
+        return True
+    name = fields["input"][1]
+    return isinstance(name, str) and name not in tasks
 
 
 def append(path: Path, record: Record) -> None:

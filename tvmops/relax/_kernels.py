@@ -74,7 +74,7 @@ def of_dense(call: relax.Call, mod: tvm.IRModule, target: Target) -> Kernel | No
     name = getattr(call.op, "name", "")
     if name == "relax.nn.conv2d" and _keeps_its_form(call):
         attrs = call.attrs
-        options = (
+        options: tuple[Any, ...] = (
             str(attrs.data_layout),
             str(attrs.kernel_layout),
             *_window(attrs),

@@ -13,7 +13,7 @@ from tvm.target import Target
 from tvmops import _records as records
 from tvmops._records import Record
 from tvmops._target import chip_of
-from tvmops.compute._problem import Problem
+from tvmops.compute._problem import DEFINITIONS, Problem
 from tvmops.schedule._knobs import Config, Space
 
 Describe = Callable[..., Problem]
@@ -71,7 +71,7 @@ def _grouped(
 
 @functools.lru_cache(maxsize=64)
 def _read(log: Path, version: tuple[int, int]) -> list[Record]:
-    return records.read_log(log)
+    return records.read_log(log, {definition.name for definition in DEFINITIONS.values()})
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from tvm.target import Target
 
 from tvmops import _nvrtc
 from tvmops import _records as records
+from tvmops._table import OPERATORS
 from tvmops._worker import Worker, WorkerError
 from tvmops.tune import _trial as trial
 from tvmops.tune._check import check
@@ -49,7 +50,7 @@ def _measurer(options: argparse.Namespace, target: Target) -> Measurer:
 def _tune(
     options: argparse.Namespace, tasks: list[Task], measurer: Measurer, log: Path
 ) -> list[Verdict]:
-    logged = records.read_log(log) if log.exists() else []
+    logged = records.read_log(log, OPERATORS) if log.exists() else []
     trials = options.trials or (None if options.time else TRIALS)
     end = options.time and time.monotonic() + options.time
     verdicts = []

@@ -1,0 +1,30 @@
+"""LLVM reads and writes only by path. These paths lead to memory, so a full disk stops nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import tvm_ffi
+
+
+@contextlib.contextmanager
+def memory_file() -> Iterator[Path]:
+    if not (hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")):
+        with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
+            yield Path(folder, "file")
+        return
+    descriptor = os.memfd_create("tvmops")
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
+def object_code(module: tvm_ffi.Module) -> bytes:
+    with memory_file() as path:
+        module.write_to_file(str(path), "o")
+        return path.read_bytes()
