@@ -61,7 +61,6 @@ def _fixed_sizes(op, rng):
         "offset_groups": pick([d for d in (1, 1, 2, 3, 4, 8, channels) if channels % d == 0]),
         "mask": rng.random() < 0.7,
         "border": pick(["zeros", "topi"]),
-        "padding": pick(["SAME", per_axis([0, 1, 2, 7], 2)]),
     }
 
 

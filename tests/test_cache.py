@@ -28,7 +28,7 @@ def restart(monkeypatch, tmp_path):
         builds = []
         monkeypatch.setattr(_call, "_plans", {})
         monkeypatch.setattr(_kernels, "_loaded", {False: {}, True: {}})
-        monkeypatch.setattr(_kernels, "_sized", collections.Counter())
+        monkeypatch.setattr(_kernels, "_sized", collections.defaultdict(set))
         monkeypatch.setattr(_kernels, "build", lambda *a, **k: builds.append(a) or build(*a, **k))
         return builds
 

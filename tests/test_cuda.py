@@ -7,6 +7,8 @@ import cuda_calls
 import numpy as np
 import pytest
 import torch
+import tvm
+import tvm_ffi
 from harness import check, cuda_runner, inputs_for, reference, schedule, target_of, unwritten
 
 from tvmops import _gpu, _nvrtc, ops
@@ -18,12 +20,10 @@ from tvmops.testing.deformable_conv2d import workload
 
 needs_gpu = pytest.mark.skipif(not _gpu.has_gpu(), reason="there is no GPU")
 compiled = functools.cache(_nvrtc.compile_source)
-ROWS = [
-    pytest.param(OPERATORS[op].workload(**row.sizes), id=f"{op} {row.label}")
-    for suite in SUITES.values()
-    for op in suite.operators
-    for row in suite.rows
-]
+SUITE_CALLS = {op: [] for op in OPERATORS}
+for suite in SUITES.values():
+    for op in suite.operators:
+        SUITE_CALLS[op] += [OPERATORS[op].workload(**row.sizes) for row in suite.rows]
 
 
 def source_of(call, arch):
@@ -31,17 +31,24 @@ def source_of(call, arch):
     return generate(schedule(call, target), target).imports[0].inspect_source()
 
 
-def assert_fits(call, arch):
+def assert_fits(arch, *calls):
+    """All in one source, as NVRTC takes a second over its headers."""
     target = _gpu.arch_target(arch)
+    functions = {f"row{i}": schedule(call, target)["main"] for i, call in enumerate(calls)}
+    module = tvm.IRModule({k: f.with_attr("global_symbol", k) for k, f in functions.items()})
     extents = {}
-    for extent, tag in re.findall(
-        r'thread_binding\((\d+), thread="([\w.]+)"', str(schedule(call, target))
-    ):
-        extents[tag] = max(int(extent), extents.get(tag, 1))
+
+    def note(loop):
+        if loop.thread_binding is not None:
+            tag = loop.thread_binding.thread_tag
+            extents[tag] = max(int(loop.extent), extents.get(tag, 1))
+
+    for function in functions.values():
+        tvm_ffi.structural_walk(function.body, (tvm.tirx.For, note))
     assert extents["blockIdx.x"] < 2**31
     assert max(extents.get("blockIdx.y", 1), extents.get("blockIdx.z", 1)) <= 65535
-    kernels = compiled(source_of(call, arch), arch).resources
-    assert kernels
+    kernels = compiled(generate(module, target).imports[0].inspect_source(), arch).resources
+    assert {used.kernel.partition("_")[0] for used in kernels} == set(functions)
     for used in kernels:
         assert (used.spill_bytes, used.stack_bytes) == (0, 0)
         assert 0 < used.registers * used.threads <= 65536
@@ -50,21 +57,22 @@ def assert_fits(call, arch):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("call", ROWS)
-def test_every_default_compiles_without_spills(call, arch):
-    assert_fits(call, arch)
+@pytest.mark.parametrize("op", SUITE_CALLS)
+def test_every_default_compiles_without_spills(op, arch):
+    assert_fits(arch, *SUITE_CALLS[op])
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_120"])
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
-def test_other_types_and_architectures_compile(arch, dtype):
-    assert_fits(workload("NHWC", channels=64, size=40, dtype=dtype), arch)
+def test_other_types_and_architectures_compile(arch):
+    sizes = [{"channels": 64, "size": 40, "dtype": t} for t in ("float16", "bfloat16", "float64")]
+    ops = ("deformable_conv2d_nhwc", "deformable_conv2d_nhwc_grad")
+    assert_fits(arch, *(OPERATORS[op].workload(**each) for op in ops for each in sizes))
 
 
-@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-def test_launches_stay_within_limits(layout):
-    assert_fits(workload(layout, channels=512, size=128), "sm_80")
-    assert_fits(workload(layout, channels=8, size=8, batch=70000), "sm_80")
+def test_launches_stay_within_limits():
+    sizes = ({"channels": 512, "size": 128}, {"channels": 8, "size": 8, "batch": 70000})
+    ops = [op for op in OPERATORS if op.startswith("deformable")]
+    assert_fits("sm_80", *(OPERATORS[op].workload(**each) for op in ops for each in sizes))
 
 
 def test_a_batch_of_70000():

@@ -17,11 +17,16 @@ from tvmops.export import load
 from tvmops.export.__main__ import main
 
 BLUR = ["--function", "blur", "depthwise_conv2d_nhwc", "channels=16,size=any"]
-DEFORM = ["--function", "deform", "deformable_conv2d_nchw", "channels=24,size=any,bias=true"]
+DEFORM = [
+    "--function",
+    "deform",
+    "deformable_conv2d_nchw",
+    "channels=24,size=any,stride=2,padding=same",
+]
 LEARN = ["--function", "learn", "carafe_nhwc_grad", "channels=8,size=5x3"]
 CALLS = {
     "blur": OPERATORS[BLUR[2]].workload(channels=16, size=(6, 9), batch=2),
-    "deform": OPERATORS[DEFORM[2]].workload(channels=24, size=(7, 5), bias=True),
+    "deform": OPERATORS[DEFORM[2]].workload(channels=24, size=(7, 6), stride=2, padding="same"),
     "learn": OPERATORS[LEARN[2]].workload(channels=8, size=(5, 3)),
 }
 INCLUDES = [f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"]
@@ -85,6 +90,7 @@ def test_bad_arrays_are_named(built):
     blur, (x, weight) = load(built)["blur"], sample_for(CALLS["blur"]).inputs
     shifted = np.zeros(x.nbytes + 1, "uint8")[1:].view("float32").reshape(x.shape)
     for arrays, message in [
+        ((x.astype("bfloat16"), weight, x), "Input: expected bfloat16 as a DLPack tensor"),
         ((shifted, weight, np.empty_like(x)), "Input: expected data aligned to 4 bytes"),
         ((x[:, ::2], weight, np.empty_like(x)), "Input: expected a contiguous array"),
         ((x, weight, x), "out: expected memory of its own"),
@@ -101,6 +107,9 @@ def test_damaged_files_are_named(copied):
     with pytest.raises(ValueError, match=r"kernels\.so: expected the file that its manifest"):
         load(copied)
     copied.write_bytes(code)
+    shutil.copy(copied, versioned := copied.with_suffix(".so.1"))
+    shutil.copy(manifest, f"{versioned}.json")
+    assert list(load(versioned)) == list(CALLS)
     edit_manifest(copied, format=2)
     with pytest.raises(ValueError, match=r"kernels\.so\.json: .* its format is 2"):
         load(copied)
@@ -169,6 +178,7 @@ def test_a_cuda_library_carries_its_cubin(tmp_path):
         (["--function", "a b", *BLUR[2:]], "--function: expected a C identifier"),
         (["--function", "f", "conv", "size=1"], "--function f: expected one of"),
         (["--function", "f", BLUR[2], "size=any"], "--function f: expected a value for channels"),
+        ([*BLUR[:3], "channels=2,size=any,padding=Same"], "size=any,padding=Same': padding: exp"),
         ([*BLUR, *BLUR], "expected each name once"),
         ([*BLUR, "--target", "metal"], "target: expected"),
         ([*BLUR, "--cc", "no; such"], "--cc: expected a C compiler"),

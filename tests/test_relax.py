@@ -123,10 +123,12 @@ def test_other_operators_and_any_array(tmp_path):
     for given in (x[1:], np.asfortranarray(x[1:].numpy())):
         for found, expected in zip(compiled(given), model(x[1:]), strict=True):
             assert_close(found.numpy(), expected.detach().numpy(), 1e-4)
-    with pytest.raises(TypeError, match=r"expected the 1 inputs \['x'\], got 2"):
+    with pytest.raises(TypeError, match=r"expected the inputs \['x'\], got 2 arrays"):
         compiled(x, x)
     with pytest.raises((ValueError, RuntimeError), match="x"):
         compiled(x)
+    with pytest.raises(ValueError, match="got a batch norm that trains"):
+        compile(from_exported_program(torch.export.export(model.stem.train(), (x,))))
     with pytest.raises(
         ValueError, match=r"sparse_batch_norm.*expected a model exported after eval"
     ):
@@ -195,6 +197,32 @@ def test_a_damaged_file_is_named(importer, tmp_path):
         (tmp_path / "model.bin").write_bytes(content)
         with pytest.raises(ValueError, match=r"model\.bin: expected"):
             importer(tmp_path / "model.bin")
+
+
+def test_damage_that_still_parses_is_named(tmp_path):
+    for node, message in (
+        (helper.make_node("Relu", ["lost"], ["y"]), "expected a value named 'lost'"),
+        (helper.make_node("Conv", ["x", "weight"], ["y"], auto_pad="?"), "the Conv node 'y'"),
+    ):
+        onnx.save(model_of(node, **ARRAYS), tmp_path / "model.onnx")
+        with pytest.raises(ValueError, match=rf"model\.onnx: {message}"):
+            from_onnx(tmp_path / "model.onnx")
+
+
+def test_onnxs_batch_norm_and_products_of_every_kind():
+    layers = (
+        nn.Conv2d(3, 8, 1),
+        nn.ReLU(),
+        nn.BatchNorm2d(8),
+        nn.ConvTranspose2d(8, 4, 2, 2),
+        nn.Flatten(2),
+    )
+    model, x = (
+        nn.Sequential(*layers, nn.Conv1d(4, 6, 3), nn.Linear(46, 5)).eval(),
+        torch.rand(2, 3, 4, 3),
+    )
+    exported = torch.onnx.export(model, (x,), verbose=False).model_proto
+    assert_close(compile(from_onnx(exported))(x).numpy(), model(x).detach().numpy(), 1e-4)
 
 
 def test_a_model_for_another_cpu_is_refused():

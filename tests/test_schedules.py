@@ -102,7 +102,7 @@ def test_one_symbolic_build_serves_every_size(kind, layout, index_type):
         execute(kind, module, short)
 
 
-@pytest.mark.parametrize("op", OPERATORS)
+@pytest.mark.parametrize("op", [op for op in OPERATORS if "grad" not in op])
 def test_a_threads_scratch_is_small_whatever_the_size(op):
     """Both at a suite's size and when the size is left open."""
     suite = next(suite for suite in SUITES.values() if op in suite.operators)

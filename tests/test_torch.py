@@ -220,6 +220,22 @@ def test_copies_and_modes_without_gradients():
             assert torch.equal(out, model(x))
 
 
+def test_a_traced_or_exported_model_takes_autocast():
+    model, x = network(), torch.rand(2, 3, 8, 8)
+    for graph in (torch.fx.symbolic_trace(model), torch.export.export(model, (x,)).module()):
+        assert torch.equal(graph(x), model(x))
+    layer = torch.nn.Sequential(model.stem, model.depthwise)
+    exported = torch.export.export(layer, (x,)).module()
+    with torch.autocast("cpu"):
+        assert torch.equal(exported(x), layer(x))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    function, _, shapes = FUNCTIONS["depthwise 2D"]
+    inputs = tensors(*shapes)
+    assert not any(g.any() for g in torch.autograd.grad(function(*inputs).sgn().sum(), inputs))
+
+
 def test_an_empty_batch():
     function, _, shapes = FUNCTIONS["depthwise 2D"]
     x, weight, bias = tensors((0, 3, 4, 5), *shapes[1:])
@@ -230,8 +246,12 @@ def test_an_empty_batch():
 
 def test_in_place_keeps_to_autograds_rules():
     (x,) = tensors((4,))
-    with pytest.raises(RuntimeError, match="leaf Variable"):
-        ours.leaky_relu(x, inplace=True)
+    for leaf in (x, x[1:]):
+        with pytest.raises(RuntimeError, match="leaf Variable"):
+            ours.leaky_relu(leaf, inplace=True)
+    assert torch.equal(x, tensors((4,))[0])
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        ours.leaky_relu(torch.ones(2), inplace=True)
     with pytest.raises(ValueError, match="negative_slope: expected at least 0 in place"):
         ours.leaky_relu(x * 1, -1, inplace=True)
     saved = x.exp()
@@ -267,8 +287,11 @@ def test_torchs_threads_are_used_and_workers_do_not_hang(tmp_path):
 import os, torch, tvmops.torch as ours
 
 def blur(value):
-    x = torch.full((1, 16, 64, 64), float(value[0]))
+    x = torch.full((1, 16, 32, 32), float(value[0]))
     return ours.depthwise_conv2d(x, torch.ones(16, 1, 3, 3))[0, 0, 0, 0].item()
+
+def more_threads(_):
+    torch.set_num_threads(3)
 
 if __name__ == "__main__":
     for threads in (1, 3):
@@ -276,14 +299,15 @@ if __name__ == "__main__":
         torch.ones(2**20).sum()
         started = len(os.listdir("/proc/self/task"))
         print(blur([1]), len(os.listdir("/proc/self/task")) - started, end=" ")
-    for context in ("fork", "spawn"):
+    for context, start in (("fork", None), ("fork", more_threads), ("spawn", None)):
         options = {"num_workers": 1, "multiprocessing_context": context, "timeout": 200}
+        options["worker_init_fn"] = start
         print(*torch.utils.data.DataLoader([1, 2], collate_fn=blur, **options), end=" ")
 """)
     printed = python(
         f"import subprocess; subprocess.run([sys.executable, {str(script)!r}], check=True)"
     )
-    assert printed == "9.0 0 9.0 0 9.0 18.0 9.0 18.0"
+    assert printed == "9.0 0 9.0 0 9.0 18.0 9.0 18.0 9.0 18.0"
 
 
 @pytest.mark.parametrize(

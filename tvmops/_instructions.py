@@ -35,14 +35,15 @@ def shortfall(architecture: str, features: Iterable[str]) -> str | None:
     theirs, ours = (_ARCHITECTURES.get(a, a) for a in (architecture, platform.machine().lower()))
     if theirs != ours:
         return f"expected an {theirs} CPU, got {ours}"
-    present = _flags()
-    missing = [feature for feature in features if FLAGS.get(feature, feature) not in present]
-    return f"expected a CPU with {', '.join(missing)}, got one without" if missing else None
+    absent = missing(features)
+    return f"expected a CPU with {', '.join(absent)}, got one without" if absent else None
 
 
-def _flags() -> set[str]:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
+def missing(features: Iterable[str]) -> list[str]:
+    """Those that Linux does not report. Elsewhere there is no telling."""
+    report = Path("/proc/cpuinfo")
+    for line in report.read_text().splitlines() if report.exists() else ():
         name, _, flags = line.partition(":")
         if name.strip() in ("flags", "Features"):
-            return set(flags.split())
-    return set()
+            return [each for each in features if FLAGS.get(each, each) not in flags.split()]
+    return []

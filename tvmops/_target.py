@@ -12,7 +12,7 @@ import tvm
 from tvm.target import Target, codegen
 
 from tvmops import _gpu as gpu
-from tvmops._instructions import FLAGS
+from tvmops._instructions import FLAGS, missing
 from tvmops._threads import start_pool, thread_count
 
 # A hypervisor may hide these from a CPU that has them, and LLVM may not know a new CPU's name.
@@ -53,6 +53,8 @@ def host_target_for(cores: int) -> Target:
         for feature in _VECTOR_FEATURES
         if feature in present and bool(present[feature]) != (feature in implied)
     ]
+    hidden = missing(sorted((implied & FLAGS.keys()) - set(_VECTOR_FEATURES)))
+    corrections += [f"-{feature}" for feature in hidden]
     return Target({**config, "mattr": corrections} if corrections else config)
 
 
@@ -90,6 +92,12 @@ def as_target(target: Any) -> Target:
     if parsed.kind.name not in ("llvm", "cuda"):
         raise ValueError(f"target: expected the kind 'llvm' or 'cuda', got {parsed.kind.name!r}")
     return parsed
+
+
+def fastest_target(target: Any) -> Target:
+    """`as_target`, but None and a bare "llvm" are this machine with all its instructions."""
+    here = target is None or (isinstance(target, str) and target == "llvm")
+    return host_target() if here else as_target(target)
 
 
 def chip_of(target: Target) -> tuple[Any, ...]:

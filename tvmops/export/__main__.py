@@ -7,18 +7,16 @@ import re
 import sys
 from collections.abc import Sequence
 
-from tvm.target import Target
-
 from tvmops import _checks as check
 from tvmops import _cli as cli
 from tvmops._shapes import parse_sizes
 from tvmops._table import OPERATORS
-from tvmops._target import as_target, host_target
+from tvmops._target import fastest_target
 from tvmops._workload import Workload
 from tvmops.export._write import write_library
 
 # Stands in for an open size while the other arguments are checked.
-_ANY_SIDE = 128
+_ANY_SIDE = 64
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,12 +42,11 @@ def _workload(name: str, op: str, shape: str) -> Workload:
         raise ValueError(f"--function: expected a C identifier other than main, got {name!r}")
     operator = OPERATORS[check.one_of(f"--function {name}", op, OPERATORS)]
     sized, opened = re.subn(r"(?<!\w)size\s*=\s*any\b", f"size={_ANY_SIDE}", shape)
-    workload = operator.workload(**parse_sizes(f"--function {name}", op, sized))
+    try:
+        workload = operator.workload(**parse_sizes(f"--function {name}", op, sized))
+    except ValueError as error:
+        raise ValueError(str(error).replace(sized, shape)) from None
     return operator.any_size(workload) if opened else workload
-
-
-def _target(text: str) -> Target:
-    return host_target() if text == "llvm" else as_target(text)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,7 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if len(functions) < len(options.function):
             names = [name for name, *_ in options.function]
             raise ValueError(f"--function: expected each name once, got {names}")
-        manifest = write_library(functions, _target(options.target), options.library, options.cc)
+        manifest = write_library(
+            functions, fastest_target(options.target), options.library, options.cc
+        )
     except (ValueError, RuntimeError, OSError) as error:
         parser.error(str(error))
     for name, function in manifest["functions"].items():

@@ -62,6 +62,8 @@ def _tensor(parameter: Mapping[str, Any], array: Any) -> Any:
         raise TypeError(
             f"{name}: expected a NumPy array or a DLPack tensor, got {type(array).__name__}"
         )
+    if hasattr(array, "__array_interface__") and str(array.dtype) == "bfloat16":
+        raise TypeError(f"{name}: expected bfloat16 as a DLPack tensor, which NumPy's cannot be")
     try:
         tensor = tvm_ffi.from_dlpack(array)
     except BufferError as error:
@@ -91,7 +93,9 @@ def load(path: str | os.PathLike[str]) -> Library:
         _load_runtime(name, library.parent)
     if _opened.setdefault(library.resolve(), manifest["sha256"]) != manifest["sha256"]:
         raise RuntimeError(f"{library} has changed since this process loaded it; use a new name")
-    return Library(tvm_ffi.load_module(str(library.resolve())), manifest)
+    # `load_module` would go by the name's ending, which may be a version.
+    open_library = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")
+    return Library(open_library(str(library.resolve()), "so"), manifest)
 
 
 # The system's loader would hand back the old code for a path that it has seen.

@@ -10,7 +10,7 @@ from tvmops.compute.depthwise_conv import describe
 from tvmops.ops._call import Specs, given, plain_padding, run, slope_of
 from tvmops.ops._gradient import Wrt, run_gradient
 
-_LAYOUTS = {4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
+LAYOUTS = {4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
 
 
 def depthwise_conv(
@@ -54,9 +54,9 @@ def translate(
     specs: Specs, stride: Any, padding: Any, dilation: Any, layout: str | None, slope: Any
 ) -> Workload:
     x, weight, bias = specs["x"], specs["weight"], specs.get("bias")
-    if len(x.shape) not in _LAYOUTS:
+    if len(x.shape) not in LAYOUTS:
         raise ValueError(f"x: expected rank 4 or 5, got shape {x.shape}")
-    layouts = _LAYOUTS[len(x.shape)]
+    layouts = LAYOUTS[len(x.shape)]
     layout = layouts[0] if layout is None else check.one_of("layout", layout, layouts)
     # TOPI's (channels, multiplier, ...) would let a dense convolution's weight pass.
     if len(weight.shape) > 1 and weight.shape[1] != 1:

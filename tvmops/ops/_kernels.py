@@ -34,7 +34,8 @@ class Kernel:
 
 
 _loaded: dict[bool, dict[str, Kernel]] = {False: {}, True: {}}
-_sized: collections.Counter[str] = collections.Counter()
+# For each kernel that serves any size: the sizes that were given one of their own.
+_sized: dict[str, set[str]] = collections.defaultdict(set)
 _lock = threading.Lock()
 
 
@@ -53,11 +54,14 @@ def kernel_for(
     with _lock:
         if operator.definition.always_open or not SIZED_KERNELS:
             sized = False
-        elif tuned or own in loaded or cache.holds(own):
+        elif tuned or own in _sized[shared] or own in loaded or cache.holds(own):
             sized = True
         else:
-            sized = not (shared in loaded or cache.holds(shared) or _sized[shared] >= SIZED_KERNELS)
-            _sized[shared] += sized
+            sized = not (
+                shared in loaded or cache.holds(shared) or len(_sized[shared]) >= SIZED_KERNELS
+            )
+            if sized:
+                _sized[shared].add(own)
     chosen, call, config = (own, workload, tuned) if sized else (shared, general, None)
     if chosen not in loaded:
         binary = cache.fetch(chosen, lambda: build(call, target, config or {}, prepacked=prepacked))

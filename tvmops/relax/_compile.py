@@ -16,11 +16,11 @@ from tvm.target import Target
 
 from tvmops._gpu import has_gpu
 from tvmops._instructions import shortfall
-from tvmops._target import as_target, host_target, requirements_of
+from tvmops._target import fastest_target, requirements_of
 from tvmops._threads import start_pool
 from tvmops.ops._arrays import UnusableError, kind_of
 from tvmops.relax import _kernels as kernels
-from tvmops.relax._fallback import ThreadsAndVectors
+from tvmops.relax._fallback import Normalization, ThreadsAndVectors
 from tvmops.relax._pass import scheduling
 
 # TVM's own kernels assume it, and crash on less.
@@ -33,17 +33,14 @@ class CompiledModel:
     def __init__(self, executable: Any, target: Target, main: relax.Function) -> None:
         self.executable = executable
         """TVM's, for `export_library` and for a `VirtualMachine` of your own."""
-        self._target, self._inputs = target, [(p.name, p.ty) for p in main.params]
+        self._target, self._inputs = target, [p.name for p in main.params]
 
     def __call__(self, *arrays: Any) -> Any:
         if len(arrays) != len(self._inputs):
-            names = [name for name, _ in self._inputs]
-            raise TypeError(f"expected the {len(names)} inputs {names}, got {len(arrays)}")
+            raise TypeError(f"expected the inputs {self._inputs}, got {len(arrays)} arrays")
         main = self._main
         start_pool()
-        out = main(
-            *(self._tensor(name, a) for (name, _), a in zip(self._inputs, arrays, strict=True))
-        )
+        out = main(*map(self._tensor, self._inputs, arrays))
         if self._device != tvm.cpu():
             self._device.sync()
         if isinstance(out, tvm_ffi.Tensor):
@@ -88,11 +85,8 @@ def compile(mod: tvm.IRModule, target: Any = None) -> CompiledModel:
         raise TypeError(
             f"mod: expected an IRModule with a function 'main', got {type(mod).__name__}"
         )
-    target = (
-        host_target()
-        if target is None or (isinstance(target, str) and target == "llvm")
-        else as_target(target)
-    )
+    relax.analysis.post_order_visit(mod["main"].body, _refuse_training)
+    target = fastest_target(target)
     on_cpu = target.kind.name == "llvm"
     stock = cpu_pipeline if on_cpu else cuda_pipeline
     passes = [
@@ -103,13 +97,22 @@ def compile(mod: tvm.IRModule, target: Any = None) -> CompiledModel:
         scheduling(target, [kernels.of_operator, *[kernels.of_dense] * on_cpu]),
         *stock.library_dispatch_passes(target),
         *stock.legalize_passes(target),
-        *[dlight.ApplyDefaultSchedule(dlight.cpu.Reduction(), ThreadsAndVectors())] * on_cpu,
+        *[dlight.ApplyDefaultSchedule(Normalization(), ThreadsAndVectors())] * on_cpu,
         *stock.dataflow_lower_passes(target),
         *stock.finalize_passes(target),
     ]
     with target:
         executable = relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(passes))
     return CompiledModel(executable, target, mod["main"])
+
+
+def _refuse_training(call: Any) -> None:
+    """TVM's decomposition would silently use the running statistics."""
+    name = getattr(call.op, "name", "") if isinstance(call, relax.Call) else ""
+    if name == "relax.nn.batch_norm" and call.attrs.training:
+        raise ValueError(
+            "mod: expected a model exported after eval(), got a batch norm that trains"
+        )
 
 
 @relax.expr_functor.mutator

@@ -17,6 +17,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "relax.add": lambda _, a, b: a + b,
     "relax.subtract": lambda _, a, b: a - b,
     "relax.multiply": lambda _, a, b: a * b,
+    "relax.divide": lambda _, a, b: a / b,
     "relax.nn.relu": lambda _, a: tirx.Select(a < 0, _like(0, a), a),
     "relax.nn.leakyrelu": lambda c, a: tirx.Select(a > 0, a, a * _like(c.attrs.alpha, a)),
     "relax.clip": lambda c, a: _clipped(a, *(_like(_number(bound), a) for bound in c.args[1:])),
@@ -55,7 +56,8 @@ def step_after(previous: relax.Var, var: relax.Var, call: Any) -> Step | None:
     if len(places) != 1:
         return None
     step = Step(var, call, places[0])
-    if call.op.name == "relax.clip" and any(_number(bound) is None for bound in call.args[1:]):
+    scalars = call.args[1:] if call.op.name == "relax.clip" else []
+    if len(step.tensors) + len(scalars) != len(call.args) or None in map(_number, scalars):
         return None
     try:
         out, *others = (spec_of("operand", value) for value in (previous, *step.others))

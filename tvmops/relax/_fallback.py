@@ -17,6 +17,17 @@ from tvmops.schedule._tiling import fuse
 from tvmops.schedule.llvm._loops import SERIAL_ELEMENTS
 
 
+class Normalization(dlight.cpu.Reduction):
+    """TVM's rule for softmax and its like. It would also take a product, and leave it scalar."""
+
+    def apply(self, function: tirx.PrimFunc, target: Target, tunable: bool) -> Any:
+        sch = s_tir.Schedule(function)
+        sums = [sch.get(b.block_rv) for b in normalize_prim_func(sch) or () if b.is_reduction()]
+        if any(len(block.reads) > 1 for block in sums):
+            return None
+        return super().apply(function, target, tunable)
+
+
 class ThreadsAndVectors(dlight.ScheduleRule):
     """Threads take the outer axes. The last is innermost, inside any reduction, as vectors."""
 

@@ -43,7 +43,7 @@ def convert(
         raise TypeError(f"model: expected an onnx.ModelProto or a file, got {type(model).__name__}")
     opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
     graph = model.graph
-    if not all(node.name for node in graph.node if node.op_type in _CONVERTERS):
+    if not all(node.name for node in graph.node):
         graph = copy.deepcopy(graph)
         for node in graph.node:  # so that an error can name it
             node.name = node.name or " ".join(node.output)
@@ -126,16 +126,16 @@ class _Importer(ONNXGraphImporter):
         super()._check_for_unsupported_ops(onnx.GraphProto(node=others))
 
     def _convert_operator(self, op_name: str, inputs: Any, attrs: Any, opset: int) -> Any:
-        if op_name not in _CONVERTERS:
-            return super()._convert_operator(op_name, inputs, attrs, opset)
         attributes = dict(attrs)
         name = attributes.pop("tvm_custom")["name"]
         try:
+            if op_name not in _CONVERTERS:
+                return super()._convert_operator(op_name, inputs, attrs, opset)
             out = _CONVERTERS[op_name](self.bb, list(inputs), attributes)
             if attributes:
                 raise ValueError(
                     f"expected none but its standard attributes, got {list(attributes)}"
                 )
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"the {op_name} node {name!r}: {error}") from None
+        except Exception as error:  # TVM's converters raise every kind
+            raise ValueError(f"the {op_name} node {name!r}: {error}") from error
         return out

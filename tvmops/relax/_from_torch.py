@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from tvmops.relax._calls import emit
 
 
 def read(path: str | os.PathLike[str]) -> Any:
+    with contextlib.suppress(ImportError):
+        import torchvision  # noqa: F401  (a saved program can name its operator)
     with open(path, "rb") as file:
         try:
             return torch.export.load(file)
@@ -69,11 +72,6 @@ def _depthwise_conv(builder: Any, x: Any, weight: Any, bias: Any, *window: Any) 
     return emit(builder, _depthwise.translate, values, *window, None, None)
 
 
-def _leaky_relu(builder: Any, x: Any, slope: float = 0.01, *_: Any) -> Any:
-    """Relax's own, which fuses into whatever comes before it. It serves aten's too."""
-    return builder.emit(relax.op.nn.leakyrelu(x, float(slope)))
-
-
 def _normalize(builder: Any, *arguments: Any) -> Any:
     values = dict(zip(OPERANDS, arguments, strict=False))
     training, eps, unbiased = arguments[len(OPERANDS) :]
@@ -83,10 +81,10 @@ def _normalize(builder: Any, *arguments: Any) -> Any:
     return relax.Tuple([out])
 
 
+# Leaky ReLU needs none: TVM takes ours for aten's, of the same name.
 _CONVERTERS: dict[str, Callable[..., Any]] = {
     "deform_conv2d": _deform,
     "carafe": _reassemble,
     "depthwise_conv": _depthwise_conv,
-    "leaky_relu": _leaky_relu,
     "sparse_batch_norm": _normalize,
 }

@@ -18,9 +18,16 @@ def from_onnx(
     """
     from tvmops.relax import _from_onnx
 
-    if isinstance(model, str | os.PathLike):
-        model = _from_onnx.read(model)
-    return _from_onnx.convert(model, shape_dict, **options)
+    if not isinstance(model, str | os.PathLike):
+        return _from_onnx.convert(model, shape_dict, **options)
+    parsed = _from_onnx.read(model)
+    try:
+        return _from_onnx.convert(parsed, shape_dict, **options)
+    except (KeyError, ValueError) as error:
+        reason = (
+            f"expected a value named {error}, got none" if isinstance(error, KeyError) else error
+        )
+        raise ValueError(f"{os.fspath(model)}: {reason}") from error
 
 
 def from_exported_program(program: Any, **options: Any) -> tvm.IRModule:

@@ -29,8 +29,6 @@ class Kernel:
     arguments: Sequence[Any]
     compute: Callable[[Sequence[te.Tensor]], te.Tensor]
     """From a tensor for each argument."""
-    weight: int | None = None
-    """The argument that can be packed ahead."""
     tuned: bool = True
 
 
@@ -58,13 +56,11 @@ def of_operator(call: relax.Call, mod: tvm.IRModule, target: Target) -> Kernel |
 
 def _kernel(workload: Workload, arguments: Sequence[Any], target: Target) -> Kernel:
     operator = OPERATORS[workload.op]
-    weight = {"deformable": 2, "depthwise": 1}.get(workload.op.partition("_")[0])
     return Kernel(
         workload.op,
         operator.scheduler(target),
         arguments,
         lambda tensors: operator.outs(workload, tensors)[0],
-        weight,
     )
 
 
@@ -81,7 +77,9 @@ def of_dense(call: relax.Call, mod: tvm.IRModule, target: Target) -> Kernel | No
             int(attrs.groups),
         )
         _describe_dense(spec_of("x", call.args[0]), spec_of("weight", call.args[1]), *options)
-        return Kernel("conv2d", _dense(target), call.args, lambda t: dense(*t, *options), 1, False)
+        return Kernel(
+            "conv2d", _dense(target), call.args, lambda t: dense(*t, *options), tuned=False
+        )
     return None
 
 

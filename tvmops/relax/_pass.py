@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.target import Target
 
-from tvmops._target import as_target, host_target
+from tvmops._target import fastest_target
 from tvmops.relax._calls import OPAQUE, spec_of, tensors_for
 from tvmops.relax._epilogue import Step, step_after
 from tvmops.relax._kernels import Kernel, of_operator
@@ -25,12 +26,12 @@ def ScheduleOperators(target: Any = None) -> tvm.transform.Pass:
     It belongs before `LegalizeOps`. Element-wise calls that follow one fuse into it, and constant
     weights are packed. The target is `target`, else the enclosing one, else this machine.
     """
-    return scheduling(None if target is None else as_target(target), [of_operator])
+    return scheduling(None if target is None else fastest_target(target), [of_operator])
 
 
 def scheduling(target: Target | None, finders: Sequence[Finder]) -> tvm.transform.Pass:
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
-        chosen = as_target(target or Target.current(allow_none=True) or host_target())
+        chosen = fastest_target(target or Target.current(allow_none=True))
         return relax.transform.DeadCodeElimination()(_Rewriter(mod, chosen, finders).rewritten())
 
     return tvm.transform.module_pass(transform, opt_level=0, name="tvmops.ScheduleOperators")
@@ -95,13 +96,15 @@ class _Rewriter(relax.PyExprMutator):
         for step in steps:
             out = step.applied(out, [next(rest) for _ in step.others])
 
-        weight = None if kernel.weight is None else arguments[kernel.weight]
-        weight = self._values.get(weight, weight)
-        constant = isinstance(weight, tvm.ir.GenericConst)
         config: dict[str, int] | None = None if kernel.tuned else {}
-        module = kernel.scheduler.module([out], [*tensors, out], config, prepacked=constant)
-        if "pack" in module:
-            arguments[int(module["pack"].attrs["tvmops_weight"])] = _packed(module["pack"], weight)
+        schedule = functools.partial(kernel.scheduler.module, [out], [*tensors, out], config)
+        if "pack" in (module := schedule(prepacked=True)):
+            index = int(module["pack"].attrs["tvmops_weight"])
+            weight = self._values.get(arguments[index], arguments[index])
+            if isinstance(weight, tvm.ir.GenericConst):
+                arguments[index] = _packed(module["pack"], weight)
+            else:
+                module = schedule()
         function = module["main"].without_attr("global_symbol").with_attrs(OPAQUE)
         return relax.call_tir(self.builder_.add_func(function, kernel.name), arguments, result)
 

@@ -127,7 +127,13 @@ class Nest(Frame, abc.ABC):
         self._bodies[-1].append(statement)
 
     def loop(
-        self, stop: Extent, *, start: Extent = 0, kind: Any = tirx.ForKind.SERIAL, thread: str = ""
+        self,
+        stop: Extent,
+        *,
+        start: Extent = 0,
+        kind: Any = tirx.ForKind.SERIAL,
+        thread: str = "",
+        annotations: dict[str, Any] | None = None,
     ) -> Iterator[Any]:
         turns = cast_index(stop - start)
         if isinstance(turns, tirx.IntImm) and int(turns) <= 1 and not thread:
@@ -137,7 +143,7 @@ class Nest(Frame, abc.ABC):
         with self._body() as body:
             yield variable + start
         binding = tirx.IterVar(None, te.var(thread), 1, thread) if thread else None
-        self.emit(tirx.For(variable, 0, turns, kind, body(), binding))
+        self.emit(tirx.For(variable, 0, turns, kind, body(), binding, annotations))
 
     def grid(self, *extents: Extent) -> Iterator[list[Any]]:
         """Serial loops, one in the other."""

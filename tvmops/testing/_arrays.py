@@ -25,7 +25,15 @@ def padding_of(
     padding: Any, size: Sequence[int], reach: Sequence[int], stride: Sequence[int]
 ) -> tuple[int, ...]:
     """Any form of padding as TOPI's flat one: all that comes before, then all that comes after."""
-    if not isinstance(padding, str):
+    named = isinstance(padding, str) and padding in ("same", "SAME", "valid", "VALID")
+    if not named and (
+        isinstance(padding, str) or np.size(padding) not in (1, len(size), 2 * len(size))
+    ):
+        raise ValueError(
+            f"padding: expected an integer, {len(size)} or {2 * len(size)} of them, 'valid' or "
+            f"'same', got {padding!r}"
+        )
+    if not named:
         return tuple(int(pad) for pad in np.resize(padding, 2 * len(size)))
     if padding == "SAME":
         return (*(r // 2 for r in reach), *((r - 1) // 2 for r in reach))

@@ -181,7 +181,8 @@ def workload(
     kwargs: dict[str, Any] = {"mask": image(slots, out_size)} if mask else {}
     if bias:
         kwargs["bias"] = TensorSpec((outputs,), dtype)
-    args = (*tensors, stride, pads, dilation, offset_groups, groups, dtype)
+    kept = "same" if str(padding) == "same" else pads  # which alone depends on the size
+    args = (*tensors, stride, kept, dilation, offset_groups, groups, dtype)
     return Workload(f"deformable_conv2d_{layout.lower()}", args, kwargs | {"border": border})
 
 

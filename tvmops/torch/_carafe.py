@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +12,11 @@ from tvmops.ops._carafe import translate
 from tvmops.torch import _library as library
 from tvmops.torch import _onnx as onnx
 from tvmops.torch._images import ImageOperator
+
+
+def _in_the_wider_type(operator: Any, _: Any, *given: Any) -> Tensor:
+    return operator(*library.cast(torch.promote_types(given[0].dtype, given[1].dtype), *given))
+
 
 _OPERATOR, _ = ImageOperator(
     "carafe",
@@ -20,6 +27,7 @@ _OPERATOR, _ = ImageOperator(
     translate=translate,
     options=lambda layout, k, groups, scale, logits: (k, groups, scale, layout, logits, None),
     out_shape=lambda x, _, k, g, scale, __: (*x.shape[:2], x.shape[2] * scale, x.shape[3] * scale),
+    autocast=_in_the_wider_type,
 ).define()
 
 
@@ -40,10 +48,10 @@ def carafe(
     options = (kernel_size, group_size, scale_factor, from_logits)
     if library.exporting_to_onnx():
         return onnx.carafe(features, masks, *options)
-    if library.autocast_type(features) is None:
-        return _OPERATOR(*tensors, *options)
-    dtype = torch.promote_types(features.dtype, masks.dtype)
-    return _OPERATOR(*library.cast(dtype, *tensors), *options)
+    return _OPERATOR(*tensors, *options)
+
+
+torch.fx.wrap("carafe")
 
 
 class CARAFE(nn.Module):

@@ -36,6 +36,9 @@ _OPERATOR, _ = ImageOperator(
     translate=translate,
     options=lambda layout, *window: (*window, layout, "zeros", None),
     out_shape=lambda x, offset, weight, *_: (x.shape[0], weight.shape[0], *offset.shape[2:]),
+    autocast=lambda operator, _, *given: operator(*library.cast(torch.float32, *given)).to(
+        given[0].dtype
+    ),
     check_gradients=_check_determinism,
 ).define()
 
@@ -55,9 +58,10 @@ def deform_conv2d(
     window = [library.per_axis(value, 2) for value in (stride, padding, dilation)]
     if library.exporting_to_onnx():
         return onnx.deform_conv2d(_OPERATOR, *tensors, *window)
-    if library.autocast_type(input) is None:
-        return _OPERATOR(*tensors, *window)
-    return _OPERATOR(*library.cast(torch.float32, *tensors), *window).to(input.dtype)
+    return _OPERATOR(*tensors, *window)
+
+
+torch.fx.wrap("deform_conv2d")
 
 
 class DeformableLayer(nn.Module):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tvmops.ops._depthwise import translate
@@ -52,6 +53,7 @@ _OPERATOR, _GRADIENTS = ImageOperator(
     translate=translate,
     options=lambda layout, *window: (*window, layout, None),
     out_shape=_out_shape,
+    autocast=lambda operator, dtype, *given: operator(*library.cast(dtype, *given)),
     second_order=_second_order,
 ).define()
 
@@ -94,10 +96,10 @@ def _convolve(
     window = (stride, padding * 2 if len(padding) == rank else padding, dilation)
     if library.exporting_to_onnx():
         return onnx.depthwise_conv(x, weight, bias, *window)
-    dtype = library.autocast_type(x)
-    if dtype is not None:
-        x, weight, bias = library.cast(dtype, x, weight, bias)
     return _OPERATOR(x, weight, bias, *window)
+
+
+torch.fx.wrap("_convolve")
 
 
 def _named_padding(name: str, x: Tensor, weight: Tensor, stride: Any, dilation: Any) -> Sizes:

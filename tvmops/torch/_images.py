@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from tvmops.ops._call import Translate
+from tvmops.ops._depthwise import LAYOUTS
 from tvmops.ops._gradient import of_gradient
 from tvmops.torch._launch import Call, Launcher
 from tvmops.torch._library import define, scattered
 
-_LAYOUTS = {4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _TO_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
@@ -35,6 +35,7 @@ class ImageOperator:
     options: Callable[..., tuple[Any, ...]]
     """From a layout and the other arguments, to those of `translate`."""
     out_shape: Callable[..., Sequence[Any]]
+    autocast: Callable[..., Any]
     second_order: Callable[..., Any] | None = None
     """From the gradients of `gradients`, its arguments and which of those need one, to theirs."""
     check_gradients: Callable[[Tensor, Sequence[bool]], None] = lambda grad, wanted: None
@@ -76,12 +77,12 @@ class ImageOperator:
         )
         schema = f"{self.name}({self.arguments}) -> Tensor"
         return define(
-            schema, lambda *given: launch(*given)[0], self._fake, backward, save
+            schema, lambda *given: launch(*given)[0], self._fake, backward, save, self.autocast
         ), gradients
 
     def _call(self, reorder: bool, *arguments: Any) -> Call:
         rank, last = arguments[0].dim(), reorder and _is_channels_last(arguments[0])
-        layout = _LAYOUTS.get(rank, _LAYOUTS[4])[last]
+        layout = LAYOUTS.get(rank, LAYOUTS[4])[last]
         options = self.options(layout, *arguments[len(self.tensors) :])
         order = _TO_LAST[rank] if last else None
         return Call(self.translate, self.tensors, options, order, self.images, [0])

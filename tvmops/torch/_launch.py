@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tvmops._openmp import torch_threads
 from tvmops.ops._call import MAX_PLANS, Translate, make_plan, run
 
 
@@ -40,7 +41,7 @@ class Launcher:
         self._recipes: dict[Any, _Recipe | None] = {}
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
-        key: list[Any] = [torch.get_num_threads()]
+        key: list[Any] = [torch_threads()]
         for tensor in arguments[: self._tensors]:
             if tensor is None:
                 key.append(None)

@@ -102,12 +102,16 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
             "negative_slope: expected at least 0 in place, where the gradient has only the "
             f"output's sign to go by, got {negative_slope}"
         )
-    if torch.compiler.is_compiling() or (learning and input.is_leaf):  # torch refuses the second
+    # `copy_` refuses a leaf, or a view of one, before anything is written.
+    if torch.compiler.is_compiling() or (learning and (input.is_leaf or input._base is not None)):
         return input.copy_(_OPERATOR(input, negative_slope, negative_slope >= 0))
     if learning:
         return _InPlace.apply(input, negative_slope)
     _IN_PLACE(input, negative_slope)
     return input
+
+
+torch.fx.wrap("leaky_relu")
 
 
 class LeakyReLU(nn.LeakyReLU):

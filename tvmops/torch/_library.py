@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,17 +23,20 @@ def define(
     fake: Callable[..., Any],
     backward: Callable[..., Any] | None = None,
     save: Callable[..., None] = lambda ctx, inputs, output: None,
+    autocast: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Returns how to call the operator. The tensors must come first among its arguments.
 
-    With no `backward`, asking for one is an error; left alone, torch would give zeros.
+    With no `backward`, asking for one is an error; left alone, torch would give zeros. Under
+    autocast, `autocast(operator, its type, *arguments)` is called instead, with autocast off.
     """
     name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.tvmops, name).default
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
-    if "!" in schema:
-        return operator
+    for device in ("cpu", "cuda") if autocast else ():
+        mixed = functools.partial(_with_autocast, device, autocast, operator)
+        _LIBRARY.impl(name, mixed, f"Autocast{device.upper()}")
 
     def refuse(*_: Any) -> None:
         raise NotImplementedError(
@@ -43,10 +47,15 @@ def define(
         save(ctx, arguments, output := run(*arguments))
         return output
 
-    torch.library.register_autograd(operator, backward or refuse, setup_context=save, lib=_LIBRARY)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward or refuse)}
-    function: Any = type(name, (torch.autograd.Function,), methods)
-    count, listed = _leading_tensors(operator), schema.endswith("[]")
+    recorded = operator
+    if "!" not in schema:
+        torch.library.register_autograd(
+            operator, backward or refuse, setup_context=save, lib=_LIBRARY
+        )
+    if schema.endswith(("Tensor", "Tensor)")):
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward or refuse)}
+        recorded = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+    count = _leading_tensors(operator)
 
     def call(*arguments: Any) -> Any:
         """Where nothing is watching, it skips the dispatcher, which would double its time."""
@@ -55,18 +64,24 @@ def define(
         learning = False
         for tensor in arguments[:count]:
             if tensor is not None:
-                if (
-                    type(tensor) not in _PLAIN
-                    or not tensor.is_cpu
-                    or tensor.layout != torch.strided
-                ):
+                if type(tensor) not in _PLAIN or not _has_plain_memory(tensor):
                     return operator(*arguments)
                 learning = learning or tensor.requires_grad
-        if not (learning and torch.is_grad_enabled()):
-            return run(*arguments)
-        return operator(*arguments) if listed else function.apply(*arguments)
+        return recorded(*arguments) if learning and torch.is_grad_enabled() else run(*arguments)
 
     return call
+
+
+def _with_autocast(device: str, autocast: Any, operator: Any, *arguments: Any) -> Any:
+    dtype = torch.get_autocast_dtype(device)
+    with torch.autocast(device, enabled=False):
+        if arguments[0].dtype == torch.float64:
+            return operator(*arguments)
+        return autocast(operator, dtype, *arguments)
+
+
+def _has_plain_memory(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor._is_zerotensor()
 
 
 def _leading_tensors(operator: Any) -> int:
@@ -74,12 +89,13 @@ def _leading_tensors(operator: Any) -> int:
 
 
 def _watched() -> bool:
-    """Whether a mode, a transform, a tracer or the profiler expects to see every operator."""
+    """Whether autocast, a mode, a transform, a tracer or the profiler needs to see it."""
     if forward_ad._current_level >= 0:
         # torch would drop the tangents without a word.
         raise NotImplementedError("tvmops has no forward-mode derivatives")
     return bool(
-        torch._C._len_torch_dispatch_stack()
+        torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
@@ -108,14 +124,9 @@ def per_axis(value: Any, rank: int) -> list[int]:
     return values * rank if len(values) == 1 else values
 
 
-def autocast_type(like: Tensor) -> torch.dtype | None:
-    device = "cuda" if like.is_cuda else "cpu"
-    enabled = torch.is_autocast_enabled(device) and like.dtype != torch.float64
-    return torch.get_autocast_dtype(device) if enabled else None
-
-
-def cast(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
-    return [t.to(dtype) if t is not None and t.is_floating_point() else t for t in tensors]
+def cast(dtype: torch.dtype, *values: Any) -> list[Any]:
+    """The floating-point tensors among them."""
+    return [v.to(dtype) if isinstance(v, Tensor) and v.is_floating_point() else v for v in values]
 
 
 def exporting_to_onnx() -> bool:

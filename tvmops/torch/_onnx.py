@@ -22,6 +22,11 @@ class _Traced(torch.autograd.Function):
 
     @staticmethod
     def symbolic(graph: Any, run: Any, attributes: dict[str, Any], *inputs: Any) -> Any:
+        if graph.opset < _DEFORM_CONV_SINCE:
+            raise ValueError(
+                f"opset_version: expected at least {_DEFORM_CONV_SINCE}, for DeformConv, "
+                f"got {graph.opset}"
+            )
         return graph.op("DeformConv", *inputs, **{f"{k}_i": v for k, v in attributes.items()})
 
 

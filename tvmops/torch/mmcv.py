@@ -82,10 +82,13 @@ def modulated_deform_conv2d(
             f"offset: expected 2 * {weight.shape[2]} * {weight.shape[3]} channels for each of "
             f"deform_groups={deform_groups}, got {offset.shape[1]}"
         )
-    if library.autocast_type(input) is None:
+    if not torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu"):
         input, weight, bias, mask = library.cast(offset.dtype, input, weight, bias, mask)
     out = _deformable.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
     return out.to(offset.dtype)
+
+
+torch.fx.wrap("modulated_deform_conv2d")
 
 
 def _refuse_bias(bias: Any) -> None:

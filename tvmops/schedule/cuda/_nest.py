@@ -14,6 +14,7 @@ from tvmops.compute._problem import arrange
 from tvmops.schedule._nest import Nest, Terms
 from tvmops.schedule._tiling import at_least, ceil_div
 from tvmops.schedule._vectors import Memory, cast
+from tvmops.schedule.cuda._threads import RESIDENT
 
 _FAN_IN = 32
 
@@ -23,10 +24,14 @@ class GpuNest(Nest):
     register_scope = "local"
     block_size = 256
 
-    def launch(self, threads: int, *blocks: Extent) -> Iterator[tuple[list[Any], Any]]:
-        """A kernel. There must be a block, as a GPU refuses a launch of none."""
+    def launch(
+        self, threads: int, *blocks: Extent, resident: int = 0
+    ) -> Iterator[tuple[list[Any], Any]]:
+        """A kernel of at least one block, as a GPU refuses none. For `resident`, see
+        `keep_resident`."""
+        bounds = {RESIDENT: resident} if resident else None
         jobs, kind = self.jobs(*blocks), tirx.ForKind.THREAD_BINDING
-        for block in self.loop(jobs.count, kind=kind, thread="blockIdx.x"):
+        for block in self.loop(jobs.count, kind=kind, thread="blockIdx.x", annotations=bounds):
             for thread in self.loop(threads, kind=kind, thread="threadIdx.x"):
                 yield jobs(block), thread
 

@@ -21,7 +21,7 @@ MAX_SHARED_BYTES = 48 * 1024
 _PLAIN_THREADS = 256
 BLOCK_SIZES = (64, 128, 256, 512)
 _UNROLLED_TURNS = 4
-_RESIDENT = "tirx.launch_bounds_min_blocks_per_sm"
+RESIDENT = "tirx.launch_bounds_min_blocks_per_sm"
 
 
 class Grid:
@@ -91,15 +91,15 @@ def keep_resident(sch: s_tir.Schedule, grid: Any, blocks: int) -> None:
 
     Left to itself, the assembler will spill a few values to fit in one block more.
     """
-    sch.annotate(grid, _RESIDENT, blocks)
+    sch.annotate(grid, RESIDENT, blocks)
 
 
 def _with_launch_bounds(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def bound(loop: Any) -> Any:
-        if _RESIDENT not in loop.annotations:
+        if RESIDENT not in loop.annotations:
             return loop
-        blocks = tirx.const(int(loop.annotations[_RESIDENT]), "int32")
-        body = tirx.AttrStmt(0, _RESIDENT, blocks, loop.body)
+        blocks = tirx.const(int(loop.annotations[RESIDENT]), "int32")
+        body = tirx.AttrStmt(0, RESIDENT, blocks, loop.body)
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, loop.thread_binding)
 
     return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, bound)))

@@ -86,6 +86,7 @@ class _Kernels:
     def __post_init__(self) -> None:
         self.problem = problem = self.gradient.forward
         self.real, self.threads = problem.accumulator, self.row_threads * self.channel_threads
+        self.resident = 1 if self.real == "float64" else 2
         self.tile_rows = self.row_threads * self.thread_rows
         self.tile_channels = self.channel_threads * self.thread_channels
         self.pixels = self.nest.jobs(problem.batch, *problem.window.out_size)
@@ -162,7 +163,7 @@ class _Kernels:
         tiles = at_least(ceil_div(self.pixels.count, self.tile_rows), 1)
         sloped = self.gradient.wants("offset", "mask")
         for (t, group, tap), thread in nest.launch(
-            self.threads, tiles, problem.offset_groups, problem.taps
+            self.threads, tiles, problem.offset_groups, problem.taps, resident=self.resident
         ):
             first, count = t * self.tile_rows, self.pixels.count - t * self.tile_rows
             found = [[nest.register(self.real) for _ in range(self.thread_rows)] for _ in range(3)]
@@ -258,7 +259,9 @@ class _Kernels:
         partial = nest.scratch(
             "partial", self.real, shares, problem.groups, problem.taps, outputs, inputs
         )
-        for (share, g, tap, down, across), thread in nest.launch(self.threads, shares, *blocks):
+        for (share, g, tap, down, across), thread in nest.launch(
+            self.threads, shares, *blocks, resident=self.resident
+        ):
             top, left, first = down * self.tile_rows, across * self.tile_channels, share * length
 
             def grad(o: Any, p: Any) -> Any:

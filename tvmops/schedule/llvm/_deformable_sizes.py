@@ -231,5 +231,9 @@ def _tile_time(sizes: Sizes, cpu: Cpu) -> float:
     if sizes.scratch_bytes > _MAX_SCRATCH_BYTES:
         spilling += 1e6 * sizes.tile
     ragged = (0.02 if problem.layout == "NCHW" else 0.005) * bool(sizes.tile % sizes.lanes)
+    # Narrow offset groups spend a fifth of their time on corners, which want whole vectors too.
+    ragged += 0.1 * (
+        sizes.run <= 2 * sizes.lanes < problem.channels and sizes.tile % (2 * sizes.lanes) > 0
+    )
     sampling = 2 * sizes.lanes * problem.groups
     return float(pixels * (sizes.slots + sampling) * (1 + rereading + spilling + ragged))

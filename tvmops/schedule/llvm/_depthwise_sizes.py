@@ -50,6 +50,16 @@ class Sizes:
         return [self.problem.window.span(axis, side) for axis, side in enumerate(self.tile)]
 
     @property
+    def short_rows(self) -> bool:
+        """Whether a tile spans the map in a few blocks, whose places are then constants."""
+        window, width = self.problem.window, self.tile[-1]
+        whole = (
+            is_sized(self.problem)
+            and window.out_size[-1] <= width < window.out_size[-1] + self.width
+        )
+        return self.copy_input and whole and self.row.unrolled and width <= 4 * self.width
+
+    @property
     def window_bytes(self) -> int:
         return math.prod(self.window) * self.vector_bytes
 
@@ -98,6 +108,8 @@ def default(problem: Depthwise, cpu: Cpu) -> Config:
     # Where pixels are a round number of cache lines apart, a volume's nine rows evict each other.
     # With its size open, each of those rows would test its edges too.
     crowded = problem.rank == 3 and (problem.channels % 32 == 0 or not is_sized(problem))
+    # Nor do five rows of edge tests cost less than the copy.
+    crowded |= not is_sized(problem) and problem.window.kernel[-1] > 3 * problem.window.stride[-1]
     config["copy_input"] = int(crowded or not in_place)
     config |= _block(problem, cpu)
     if config["copy_input"]:
@@ -157,6 +169,8 @@ def _block(problem: Depthwise, cpu: Cpu) -> Config:
         for width in range(1, min(max(sides), 28) + 1)
         for chunk in range(1, 17)
         if _fits(row := Row.of(problem.window, -1, width, chunk), vectors, cpu)
+        # Short rows are unrolled whole, and LLVM then wants a register to spare.
+        and (row.chunks == 1 or max(sides) > 32 or (width + chunk + 1) * vectors < cpu.registers)
     ]
     row, vectors = min(blocks, key=cycles)
     return {"block_width": row.outputs, "block_vectors": vectors, "tap_chunk": row.chunk}

@@ -171,19 +171,30 @@ def _apply(stages: Stages, problem: Carafe, cpu: Cpu, config: Config) -> s_tir.S
     sch = stages.schedule()
     job, lot, y, *inner = sch.get_loops("out")
     finish = (_store_pixels if problem.layout == "NHWC" else _store_rows)(sch, sizes, *inner)
-    *_, copy_lane = place(sch, "window", lot, 4)
-    _gather(sch, job, problem.from_logits)
+    *copy_loops, _, copy_lane = place(sch, "window", lot, 4)
+    mask_loops = _gather(sch, job, problem.from_logits)
     sch.parallel(job)
     sch.vectorize(copy_lane)
     finish()
-    stages.narrow(sch, y, source(variable(sch, job), variable(sch, y), 0)[1] < problem.size[0])
+    # A tile that overhangs the map stops at its edge. Channels first, a row is one vector.
+    corner = source(variable(sch, job), 0, 0)[1:3]
+    for axis, loop in enumerate([y, inner[0]] if problem.layout == "NHWC" else [y]):
+        left = problem.size[axis] - corner[axis]
+        for each, turns in (
+            (loop, left),
+            (mask_loops[axis], left),
+            (copy_loops[axis], left + k - 1),
+        ):
+            stages.stop(sch, each, turns)
     return sch
 
 
-def _gather(sch: s_tir.Schedule, job: Any, from_logits: bool) -> None:
-    """A pixel's softmax at a time, with its phases as the vector."""
-    _, x, _, phase = place(sch, "weights", job, 4)
-    vectors = [phase]
+def _gather(sch: s_tir.Schedule, job: Any, from_logits: bool) -> list[Any]:
+    """A pixel's softmax at a time, with its phases as the vector. Returns the pixels' loops."""
+    y, x, _, phase = place(sch, "weights", job, 4)
+    vectors = [phase] if from_logits else []
+    if not from_logits:  # the phases lie apart, and a vector of their addresses is slow
+        sch.unroll(phase)
     for name in ("totals", "powers", "peaks") if from_logits else ():
         outer, inner = place(sch, name, x, 2)
         if name != "powers":  # a reduction's taps come last
@@ -191,6 +202,7 @@ def _gather(sch: s_tir.Schedule, job: Any, from_logits: bool) -> None:
         vectors.append(inner if name == "powers" else outer)
     for loop in vectors:
         sch.vectorize(loop)
+    return [y, x]
 
 
 def _store_pixels(

@@ -120,6 +120,8 @@ class _Kernel:
         k, s, run = problem.kernel, problem.scale, self.config["block_width"]
         blocks = Blocks.of(problem.group_channels, self.config["block_vectors"] * self.lanes)
         lanes, out = blocks.width, nest.image(nest.result("features"), problem.layout)
+        each = min(lanes, self.lanes)
+        starts = range(0, lanes, each)
         for n, down, across, g, block in nest.parallel(
             problem.batch, *self.tiles, problem.groups, blocks.count
         ):
@@ -134,18 +136,25 @@ class _Kernel:
             width = te.min(tile[1], problem.size[1] - left)
             for y in nest.loop(te.min(top + tile[0], problem.size[0]), start=top):
                 for step in nest.loop(ceil_div(width, run)):
-                    sums = [nest.register(self.real, lanes) for _ in range(run)]
+                    sums = [[nest.register(self.real, each) for _ in starts] for _ in range(run)]
                     for other in nest.loop(te.min(y + reach + 1, last), start=te.max(y - reach, 0)):
-                        for a, b in nest.grid(s, s):
+                        for phase in nest.loop(problem.phases):
+                            place, a, b = other - top + reach, phase // s, phase % s
                             for column in range(run + k - 1):
                                 x = step * run + column
-                                grad = nest.let(grads(other - top + reach, a, x, b, 0, lanes=lanes))
+                                found = [
+                                    nest.let(grads(place, a, x, b, c, lanes=each)) for c in starts
+                                ]
                                 for i in range(max(0, column - k + 1), min(run, column + 1)):
                                     tap = (y - other + reach) * k + i - column + k - 1
-                                    weight = self.weights(n, g, other, left + x, tap, a * s + b)
-                                    sums[i].add(spread(weight, lanes) * grad)
-                    for i, total in enumerate(sums):
-                        nest.store(row, [step * run + i, 0], total.value)
+                                    weight = nest.let(
+                                        self.weights(n, g, other, left + x, tap, phase)
+                                    )
+                                    for total, grad in zip(sums[i], found, strict=True):
+                                        total.add(spread(weight, each) * grad)
+                    for i, totals in enumerate(sums):
+                        for c, total in zip(starts, totals, strict=True):
+                            nest.store(row, [step * run + i, c], total.value)
                 pixel = y * problem.size[1] + left
                 nest.copy_out(Patch(out, n, channel, lanes, pixel, width), row, 0, lanes)
 

@@ -2,7 +2,8 @@
 
 A *block* is a few neighbouring outputs by a few vectors of channels. For each row of the kernel it
 loads each input once, and adds its product to every sum that needs it. Rows and chunks of taps that
-lie wholly in the padding are skipped, which for a large kernel on a small map is most of them.
+lie wholly in the padding are skipped, which for a large kernel on a small map is most of them. A
+row of only a few blocks is unrolled, so that every single product with the padding goes.
 
 A small kernel is bound by memory, so it reads the input where it is. Otherwise each thread first
 copies one *tile*'s window for one block of channels: dense, so that it stays in L1 whatever the
@@ -163,9 +164,15 @@ def _apply(stages: Stages, problem: Depthwise, cpu: Cpu, config: Config) -> s_ti
     sch.unroll(load)
     if sizes.row.unrolled:
         sch.unroll(taps[-1])
-    stages.narrow(
-        sch, sum_i, sizes.row.tap(*(variable(sch, v) for v in (taps[-1], load, sum_i)))[1]
-    )
+    chunk, nth_load, across = (variable(sch, loop) for loop in (taps[-1], load, block[-2]))
+    used = sizes.row.tap(chunk, nth_load, variable(sch, sum_i))[1]
+    if sizes.short_rows:
+        sch.unroll(block[-2])
+        start = problem.window.source(-1, across * sizes.width, 0)
+        used = tirx.all(
+            used, inside(start + sizes.row.step(chunk, nth_load), problem.window.size[-1])
+        )
+    stages.narrow(sch, sum_i, used)
     outer, vector = (i, lane) if problem.channels_last else (lane, i)
     sch.reorder(outer, vector)
     sch.unroll(outer)
@@ -196,11 +203,11 @@ def _skip_padding(
             start = window.source(axis, point[axis], 0)
             nearest, furthest = (start + sizes.row.step(tap, j) for j in (0, sizes.row.loads - 1))
             narrow(sch, taps[axis], tirx.all(furthest >= 0, nearest < size))
-        if copy:
+        if copy and not (axis == tiled.last and sizes.short_rows):
             blocks = ceil_div(tiled.out_size[axis] - first[axis], outputs)
             tiled.stages.stop(sch, block[1 + axis], blocks)
             tiled.stages.stop(sch, copy[axis], window.span(axis, blocks * outputs))
-        if copy and axis < tiled.last:
+        if copy and (axis < tiled.last or sizes.short_rows):
             row = window.source(axis, first[axis], 0) + variable(sch, copy[axis])
             narrow(sch, copy[axis], inside(row, size))
 

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import io
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -124,26 +126,34 @@ def _parse(stream: io.BytesIO) -> tuple[dict[str, list[str]], str]:
 
 @contextlib.contextmanager
 def _compiled(source: str) -> Iterator[str]:
-    folders = [
-        *_nvrtc.include_folders(),
-        libinfo.find_include_path(),
-        libinfo.find_dlpack_include_path(),
-    ]
-    command = ["g++", *_FLAGS, *(f"-I{folder}" for folder in folders)]
-    command += ["-DRUNNER_HALF"] * bool(re.search("cuda_(fp|bf)16", source))
-    command += ["-include", str(Path(__file__).with_name("device.h"))]
+    half = bool(re.search("cuda_(fp|bf)16", source))
     with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
         Path(folder, "kernels.cc").write_text(source.replace("#include <cuda.h>", ""))
-        done = subprocess.run(
-            [*command, "kernels.cc", "-o", "kernels.so"],
-            cwd=folder,
-            env={name: value for name, value in os.environ.items() if name != "LD_PRELOAD"},
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode:
-            raise RuntimeError(f"g++ could not compile the CUDA source: {done.stderr[:3000]}")
+        _compile(folder, half, "-include", _header(half), "kernels.cc", "-o", "kernels.so")
         yield f"{folder}/kernels.so"
+
+
+@functools.cache
+def _header(half: bool) -> str:
+    """Precompiled, as it would take most of each kernel's time. The runner owns the folder."""
+    folder = tempfile.mkdtemp()
+    shutil.copy(Path(__file__).with_name("device.h"), folder)
+    _compile(folder, half, "-c", "-x", "c++-header", "device.h")
+    return f"{folder}/device.h"
+
+
+def _compile(folder: str, half: bool, *arguments: str) -> None:
+    headers = [libinfo.find_include_path(), libinfo.find_dlpack_include_path()]
+    flags = [*_FLAGS, *(f"-I{path}" for path in (*_nvrtc.include_folders(), *headers))]
+    done = subprocess.run(
+        ["g++", *flags, *["-DRUNNER_HALF"] * half, *arguments],
+        cwd=folder,
+        env={name: value for name, value in os.environ.items() if name != "LD_PRELOAD"},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise RuntimeError(f"g++ could not compile the CUDA source: {done.stderr[:3000]}")
 
 
 def _replace_allocator() -> None:

@@ -28,7 +28,9 @@ class CudaRunner:
 
         if shutil.which("g++") is None:
             raise RuntimeError("running CUDA code on the CPU needs g++, and there is none on PATH")
+        self._folder = tempfile.TemporaryDirectory(prefix="tvmops-")
         environment = {
+            "TMPDIR": self._folder.name,
             "LD_PRELOAD": " ".join(map(_gcc_library, ("libasan.so", "libstdc++.so"))),
             "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:symbolize=0",
         }
@@ -47,6 +49,7 @@ class CudaRunner:
     def close(self) -> None:
         self._worker.close()
         self._reports.close()
+        self._folder.cleanup()
 
     def __enter__(self) -> CudaRunner:
         return self
