@@ -6,9 +6,8 @@ import json
 import pytest
 from harness import inputs_for, reference
 
-from tvmops._suites import SUITES
+from tvmops._suites import SUITES, _contestant
 from tvmops._table import OPERATORS
-from tvmops.bench import _contestant
 from tvmops.bench.__main__ import main
 
 QUICK = ["--suite", "deformable", "--row", "k1", "--rounds", "1", "--round-time", "0.01"]

@@ -1,6 +1,7 @@
 """Gradients: against finite differences, against PyTorch's autograd, and the cases to get right."""
 
 import dataclasses
+import math
 import re
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import tvm
+import tvm_ffi
 from harness import (
+    AVX2,
     carafe_data,
     check,
     check_with_any_knobs,
@@ -262,6 +265,26 @@ def test_an_empty_batch_gives_zero_gradients_of_the_weights(kind, case):
 @pytest.mark.parametrize("case", ["deformable", "logits", "depthwise 2D", "depthwise 3D"])
 def test_any_legal_knobs(case, data):
     check_with_any_knobs("llvm", gradient(case), data)
+
+
+@pytest.mark.parametrize("cores", [2, 64])
+@pytest.mark.parametrize(
+    "sizes",
+    [{"channels": 64, "size": 2048}, {"channels": 256, "groups": 256, "size": 128, "batch": 8}],
+    ids=["large", "depthwise"],
+)
+def test_scratch_stays_well_under_the_column_matrix(sizes, cores):
+    call = OPERATORS["deformable_conv2d_nhwc_grad"].workload(**sizes)
+    target, sizes_made = tvm.target.Target({**AVX2.export(), "num-cores": cores}), []
+    note = (tvm.tirx.AllocBuffer, lambda made: sizes_made.append(int(made.buffer.shape[0])))
+    tvm_ffi.structural_walk(_build.lower(call, target)["main"].body, note)
+    assert max(sizes_made) < 9 * math.prod(call.args[1].shape) / 2
+
+
+def test_a_bias_gradient_over_very_many_small_maps():
+    x, weight = np.ones((70000, 2, 2, 2), "float32"), np.ones((2, 1, 1, 1), "float32")
+    found = ops.depthwise_conv_grad(x / 10, x, weight, weight.ravel(), wrt="bias")
+    assert found["bias"] == pytest.approx([28000, 28000], rel=1e-6)
 
 
 def test_the_same_bits_whatever_the_threads():

@@ -21,8 +21,8 @@ from tvmops.schedule import cuda, llvm
 from tvmops.schedule._template import Schedule, Scheduler
 from tvmops.testing import carafe, deformable_conv2d, depthwise_conv, leaky_relu, sparse_batch_norm
 from tvmops.testing._arrays import Array
+from tvmops.testing._expected import expected
 from tvmops.testing._gradient import grad_inputs
-from tvmops.testing.leaky_relu import expected
 
 _BACKENDS = {"llvm": llvm, "cuda": cuda}
 
@@ -52,20 +52,22 @@ class Operator:
         slope = workload.negative_slope
         return [out if slope is None else compute.leaky_relu(out, slope), *sides]
 
+    def tensor_names(self, workload: Workload) -> list[str]:
+        """What the compute calls each of the workload's tensors."""
+        call = workload.call(inspect.signature(self.definition.compute).bind).arguments
+        names = {id(value): name for name, value in call.items()}
+        return [names[id(spec)] for spec in workload.tensors]
+
     def any_size(self, workload: Workload) -> Workload:
         """The same call with every extent left open that can be."""
-        call = workload.call(inspect.signature(self.definition.compute).bind).arguments
-        keys = {id(value): key for key, value in call.items()}
 
-        def opened(spec: TensorSpec) -> TensorSpec:
-            names = itertools.chain(
-                self.definition.axes.get(keys[id(spec)], ()), itertools.repeat(None)
-            )
+        def opened(name: str, spec: TensorSpec) -> TensorSpec:
+            axes = itertools.chain(self.definition.axes.get(name, ()), itertools.repeat(None))
             return TensorSpec(
-                tuple(n or e for e, n in zip(spec.shape, names, strict=False)), spec.dtype
+                tuple(a or e for e, a in zip(spec.shape, axes, strict=False)), spec.dtype
             )
 
-        return workload.with_tensors(map(opened, workload.tensors))
+        return workload.with_tensors(map(opened, self.tensor_names(workload), workload.tensors))
 
     def scheduler(self, target: Target) -> Scheduler:
         return Scheduler(self.definition, self.schedules[target.kind.name]._template, target)

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tvmops._suites import _contestant
 from tvmops._suites._suite import Contender, Row, Suite
 from tvmops._table import OPERATORS
 from tvmops._threads import thread_count
 from tvmops._worker import Worker, WorkerError
-from tvmops.bench import _contestant, _limits
+from tvmops.bench import _limits
 
 # Beyond this a stand-in is timed once, by the call that checks it.
 _SLOW_SECONDS = 0.5

@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from tvmops._suites import _contestant
 from tvmops._timing import wait_until_idle
-from tvmops.bench import _contestant
 from tvmops.bench._models import MODELS, Model
 from tvmops.bench._run import worker
 from tvmops.testing._arrays import Array, assert_close

@@ -12,6 +12,9 @@ from tvm import te, tirx
 from tvmops._checks import Extent, is_static
 from tvmops._workload import TensorSpec
 
+# By rank: channels first, and last.
+LAYOUTS = {4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
+
 _Item = TypeVar("_Item")
 
 

@@ -22,6 +22,8 @@ from tvmops.compute._problem import accumulator_type, call_attrs, define, narrow
 
 WIDE = "float64"
 OPERANDS = ("values", "weight", "bias", "running_mean", "running_var", "statistics")
+PARAMETERS = OPERANDS[1:5]
+"""Those with one value a channel."""
 
 
 class Moments(NamedTuple):
@@ -31,6 +33,9 @@ class Moments(NamedTuple):
     mean: Any
     squares: Any
     """The sum of the squared deviations from the mean."""
+
+    def squares_about(self, mean: Any) -> Any:
+        return self.squares + self.rows * (self.mean - mean) * (self.mean - mean)
 
 
 def origin(values: Any, c: Any) -> Any:
@@ -65,9 +70,7 @@ def merged(
     def mean(*channel: Any) -> Any:
         return weighted(*channel) / te.max(rows(*channel), 1)
 
-    squares = summed(
-        "squares", lambda m, c: m.squares + m.rows * (m.mean - mean(*c)) * (m.mean - mean(*c))
-    )
+    squares = summed("squares", lambda m, c: m.squares_about(mean(*c)))
     return lambda *channel: Moments(rows(*channel), mean(*channel), squares(*channel))
 
 
@@ -269,7 +272,7 @@ def sparse_batch_norm(
         )
 
     def normalized(row: Any, c: Any) -> Any:
-        given = {key: arguments[key](c) for key in OPERANDS[1:5] if arguments[key] is not None}
+        given = {key: arguments[key](c) for key in PARAMETERS if arguments[key] is not None}
         coefficients = problem.coefficients(given, None if moments is None else moments(c))
         return problem.normalized(values(row, c), *coefficients).astype(problem.dtype)
 

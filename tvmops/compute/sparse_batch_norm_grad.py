@@ -22,9 +22,10 @@ from tvmops._checks import Extent, Shaped
 from tvmops.compute._gradient import Gradient, check_grad, result_stages, wanted
 from tvmops.compute._problem import accumulator_type, call_attrs, define
 from tvmops.compute.sparse_batch_norm import (
-    OPERANDS,
+    PARAMETERS,
     WIDE,
     BatchNorm,
+    Moments,
     Statistics,
     count_parts,
     describe_statistics,
@@ -56,8 +57,7 @@ class Sums(NamedTuple):
 
     def addends(self, mean: Any) -> list[Any]:
         """What it adds to the last three sums of a whole whose mean is `mean`."""
-        spread = self.squares + self.rows * (self.mean - mean) * (self.mean - mean)
-        return [spread, self.grad, self.product_about(mean)]
+        return [Moments(*self[:3]).squares_about(mean), self.grad, self.product_about(mean)]
 
 
 def terms(deviation: Any, grad: Any) -> list[Any]:
@@ -90,12 +90,12 @@ class BatchNormGrad(Gradient[BatchNorm]):
 
     def of_parameters(self, given: Mapping[str, Any], own: Sums, whole: Sums) -> dict[str, Any]:
         """One channel's gradients of the weight and the bias, from this process's rows."""
-        mean, rate = self._spread(given, whole)
+        mean, rate = self._mean_and_rate(given, whole)
         return {"weight": own.product_about(mean) * rate, "bias": own.grad}
 
     def coefficients(self, given: Mapping[str, Any], whole: Sums | None) -> list[Any]:
         """One channel's arguments for `of_values`."""
-        (mean, rate), real = self._spread(given, whole), accumulator_type(self.forward.dtype)
+        (mean, rate), real = self._mean_and_rate(given, whole), accumulator_type(self.forward.dtype)
         scale = given["weight"].astype(WIDE) * rate if "weight" in given else rate
         if whole is None or not self.forward.training:
             return [scale.astype(real)]
@@ -110,7 +110,7 @@ class BatchNormGrad(Gradient[BatchNorm]):
         centre, tilt, shift = training
         return (grad - shift - (value - centre) * tilt) * scale
 
-    def _spread(self, given: Mapping[str, Any], whole: Sums | None) -> tuple[Any, Any]:
+    def _mean_and_rate(self, given: Mapping[str, Any], whole: Sums | None) -> tuple[Any, Any]:
         """The mean, and one over the deviation."""
         if whole is not None and self.forward.training:
             mean, variance = whole.mean, whole.squares / te.max(whole.rows, 1)
@@ -189,8 +189,7 @@ def sparse_batch_norm_grad(
         own, whole = lambda c: stored(sums, problem.rank, c), _merged(problem, sums)
 
     def given(c: Any) -> dict[str, Any]:
-        keys = OPERANDS[1:5]
-        return {key: arguments[key](c) for key in keys if arguments[key] is not None}
+        return {key: arguments[key](c) for key in PARAMETERS if arguments[key] is not None}
 
     def of_values(row: Any, c: Any) -> Any:
         pair = (tensor(row, c).astype(real) for tensor in (grad, values))

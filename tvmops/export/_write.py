@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import json
 import platform
 import shutil
@@ -64,9 +63,7 @@ def write_library(
 
 def _described(workload: Workload, on_gpu: bool) -> dict[str, Any]:
     operator = OPERATORS[workload.op]
-    arguments = workload.call(inspect.signature(operator.definition.compute).bind).arguments
-    keys = {id(value): key for key, value in arguments.items()}
-    inputs = [(keys[id(spec)], spec) for spec in workload.tensors]
+    inputs = list(zip(operator.tensor_names(workload), workload.tensors, strict=True))
     problem = operator.problem(workload.with_tensors(placeholders(workload.tensors)))
     names = ["out", "new_running_mean", "new_running_var"]
     if isinstance(problem, Gradient):

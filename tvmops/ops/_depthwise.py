@@ -6,11 +6,10 @@ from typing import Any
 
 from tvmops import _checks as check
 from tvmops._workload import Workload
+from tvmops.compute._problem import LAYOUTS
 from tvmops.compute.depthwise_conv import describe
 from tvmops.ops._call import Specs, given, plain_padding, run, slope_of
 from tvmops.ops._gradient import Wrt, run_gradient
-
-LAYOUTS = {4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
 
 
 def depthwise_conv(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,8 +37,7 @@ def of_gradient(translate: Translate) -> Translate:
         operator = OPERATORS[call.op]
         problem = operator.problem(call)
         check_grad(specs["grad"], problem.out_shape, problem.out_dtype)
-        arguments = call.call(inspect.signature(operator.definition.compute).bind).arguments
-        keys = {id(value): key for key, value in arguments.items()}
+        keys = dict(zip(map(id, call.tensors), operator.tensor_names(call), strict=True))
         asked = tuple(keys[id(own[name])] for name in wanted(wrt, own))
         return Workload(
             f"{call.op}_grad", (specs["grad"], *call.args), call.kwargs | {"wrt": asked}

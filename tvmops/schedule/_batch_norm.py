@@ -8,7 +8,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tvmops.compute.sparse_batch_norm import (
-    OPERANDS,
+    PARAMETERS,
     WIDE,
     BatchNorm,
     Moments,
@@ -22,7 +22,7 @@ from tvmops.schedule._tiling import pick
 
 Problem = BatchNorm | Statistics
 # From 0 or 1 and a channel, the sum or the sum of squares of the deviations about its origin.
-Sums = Callable[[Any, Any], Any]
+PowerSums = Callable[[Any, Any], Any]
 
 
 def takes_statistics(problem: Problem) -> bool:
@@ -36,7 +36,7 @@ def power(squared: Any, deviation: Any, exists: Any) -> Any:
 
 
 def moments_of(
-    stages: Stages, problem: Problem, values: te.Tensor, sums: Sums | None
+    stages: Stages, problem: Problem, values: te.Tensor, sums: PowerSums | None
 ) -> Callable[[Any], Moments] | None:
     if sums is not None:
         return lambda c: from_deviations(problem.rows, origin(values, c), sums(0, c), sums(1, c))
@@ -61,7 +61,7 @@ def coefficients(
     stages: Stages, problem: BatchNorm, moments: Callable[[Any], Moments] | None
 ) -> te.Tensor:
     """Each channel's centre, scale and shift. Also writes the new running statistics."""
-    given = {key: stages.read(key) for key in OPERANDS[1:5] if stages.has(key)}
+    given = {key: stages.read(key) for key in PARAMETERS if stages.has(key)}
 
     def entry(i: Any, c: Any) -> Any:
         own = {key: tensor(c) for key, tensor in given.items()}

@@ -9,7 +9,7 @@ from tvm import te
 
 from tvmops._checks import Extent
 from tvmops.compute._problem import accumulator_type
-from tvmops.compute.sparse_batch_norm import OPERANDS, WIDE, origin
+from tvmops.compute.sparse_batch_norm import PARAMETERS, WIDE, origin
 from tvmops.compute.sparse_batch_norm_grad import BatchNormGrad, GradSums, Sums, stored, terms
 from tvmops.schedule._nest import Nest
 from tvmops.schedule._vectors import cast
@@ -35,7 +35,7 @@ def write(nest: Nest, problem: Problem, vectors: Vectors) -> None:
     real = accumulator_type(problem.forward.dtype)
     coefficients = nest.scratch("coefficients", real, 4 if training else 1, channels)
     for (c,) in nest.each(channels):
-        given = {key: nest.read(key)(c) for key in OPERANDS[1:5] if nest.has(key)}
+        given = {key: nest.read(key)(c) for key in PARAMETERS if nest.has(key)}
         part = whole = None if taken is None else taken(c)
         if problem.parts:
             part, whole = stored(nest.read("sums"), problem.rank, c), _merged(nest, problem, c)

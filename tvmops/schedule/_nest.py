@@ -22,7 +22,7 @@ from tvmops.schedule._frame import Frame
 from tvmops.schedule._graph import cast_index
 from tvmops.schedule._signature import elements, unaligned_buffer, wrap
 from tvmops.schedule._tiling import at_least
-from tvmops.schedule._vectors import Memory, cast, lanes_of, spread, zeros
+from tvmops.schedule._vectors import Memory, broadcast, cast, lanes_of, zeros
 
 # From a row, a first column and a number of lanes, to what each of some sums gets from there.
 Terms = Callable[[Any, Any, int], Sequence[Any]]
@@ -39,7 +39,7 @@ class Register:
         return self._memory(0, lanes=self._memory.shape[0])
 
     def set(self, value: Any) -> None:
-        self._nest.store(self._memory, [0], spread(value, self._memory.shape[0]))
+        self._nest.store(self._memory, [0], broadcast(value, self._memory.shape[0]))
 
     def add(self, value: Any) -> None:
         self.set(self.value + value)

@@ -50,12 +50,12 @@ def cast(value: Any, dtype: str) -> Any:
     return value.astype(f"{dtype}{lanes}")
 
 
-def spread(value: Any, lanes: int) -> Any:
+def broadcast(value: Any, lanes: int) -> Any:
     return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)
 
 
 def zeros(dtype: str, lanes: int = 1) -> Any:
-    return spread(tirx.const(0, dtype), lanes)
+    return broadcast(tirx.const(0, dtype), lanes)
 
 
 def shuffle(vectors: Sequence[Any], lanes: Sequence[int]) -> Any:

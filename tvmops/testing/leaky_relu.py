@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tvmops._workload import TensorSpec, Workload, results
+from tvmops._workload import TensorSpec, Workload
 from tvmops.testing._arrays import Array, rounded, uniform_inputs
 
 AWKWARD: dict[str, dict[str, Any]] = {
@@ -30,15 +29,6 @@ def leaky_relu_grad_python(
     wide: Array = grad.astype(np.float64 if x.dtype == np.float64 else np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
         return rounded(np.where(x > 0, wide, wide * wide.dtype.type(alpha)), x.dtype)
-
-
-def expected(reference: Callable[..., Any], call: Workload, arrays: Sequence[Array]) -> list[Array]:
-    """Any operator's results, through the leaky ReLU that its workload may put behind it."""
-    out, *sides = results(call.call(reference, arrays))
-    return [
-        out if call.negative_slope is None else leaky_relu_python(out, call.negative_slope),
-        *sides,
-    ]
 
 
 def workload(*, size: Any, alpha: float = 0.1, dtype: str = "float32") -> Workload:

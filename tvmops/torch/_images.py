@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tvmops.compute._problem import LAYOUTS
 from tvmops.ops._call import Translate
-from tvmops.ops._depthwise import LAYOUTS
 from tvmops.ops._gradient import of_gradient
 from tvmops.torch._launch import Call, Launcher
 from tvmops.torch._library import define, scattered

@@ -21,11 +21,10 @@ import tvm_ffi
 from tvmops import _records as records
 from tvmops._machine import cpu_name
 from tvmops._records import FAILED_COST, Outcome, Record
-from tvmops._suites import SUITES
+from tvmops._suites import SUITES, _contestant
 from tvmops._threads import start_pool
 from tvmops._timing import time_calls, wait_until_idle
 from tvmops._workload import TensorSpec, Workload
-from tvmops.bench import _contestant
 from tvmops.testing._arrays import Array, Sample
 
 _ROUNDS = 3

@@ -15,8 +15,8 @@ from tvm import s_tir, te, tirx
 from tvmops._gpu import Gpu
 from tvmops.compute._problem import is_sized
 from tvmops.compute.depthwise_conv import Depthwise
+from tvmops.schedule._depthwise import Row
 from tvmops.schedule._knobs import Config, Space
-from tvmops.schedule._row import Row
 from tvmops.schedule._stages import Element, Stages
 from tvmops.schedule._template import Template
 from tvmops.schedule._tiling import ceil_div, place

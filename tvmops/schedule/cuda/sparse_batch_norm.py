@@ -42,7 +42,7 @@ def _default(problem: shared.Problem, gpu: Gpu) -> Config:
 
 def _sums(
     stages: Stages, problem: shared.Problem, values: te.Tensor, fan_in: int, size: int
-) -> shared.Sums:
+) -> shared.PowerSums:
     shares = fan_in**2
     grid = threads.Grid(stages, size, shares, problem.channels)
     steps = stages.extent("steps", at_least(ceil_div(problem.rows, shares), 1))

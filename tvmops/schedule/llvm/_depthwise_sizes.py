@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tvmops._target import Cpu
 from tvmops.compute._problem import is_sized
 from tvmops.compute.depthwise_conv import Depthwise
+from tvmops.schedule._depthwise import Row
 from tvmops.schedule._knobs import Config, Space
-from tvmops.schedule._row import Row
 from tvmops.schedule._tiling import Blocks, ceil_div, round_up
 
 _MAX_WINDOW_BYTES = 2 * 2**20
@@ -169,6 +169,8 @@ def _block(problem: Depthwise, cpu: Cpu) -> Config:
         for width in range(1, min(max(sides), 28) + 1)
         for chunk in range(1, 17)
         if _fits(row := Row.of(problem.window, -1, width, chunk), vectors, cpu)
+        # LLVM keeps a wide block's inputs from one chunk to the next, and spills them.
+        and (row.chunks == 1 or 2 * width * vectors <= cpu.registers)
         # Short rows are unrolled whole, and LLVM then wants a register to spare.
         and (row.chunks == 1 or max(sides) > 32 or (width + chunk + 1) * vectors < cpu.registers)
     ]
@@ -179,10 +181,10 @@ def _block(problem: Depthwise, cpu: Cpu) -> Config:
 def _tile(problem: Depthwise, cpu: Cpu, config: Config, sides: list[int]) -> Config:
     """Halos are copied twice, so as large as fits half of L2 and leaves every core a job."""
     knobs = [knob for knob in config if knob.startswith("tile")]
-    limits = (16, 128, 128)[-problem.rank :]
+    limits, steps = (16, 128, 128)[-problem.rank :], (1, 1, config["block_width"])[-problem.rank :]
     tile = {
-        knob: min(t for t in _TILE_SIDES if t >= min(side, limit))
-        for knob, side, limit in zip(knobs, sides, limits, strict=True)
+        knob: min(t for t in _TILE_SIDES if round_up(t, step) >= min(side, limit))
+        for knob, side, limit, step in zip(knobs, sides, limits, steps, strict=True)
     }
     batch = problem.batch if is_sized(problem) else 1
     while max(tile.values()) > 1:

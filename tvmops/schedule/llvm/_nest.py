@@ -139,14 +139,14 @@ class CpuNest(Nest):
             return
         lanes = 4 * self.chip.lanes(dtype)
         for (c,) in self.parallel(image.channels):
-            total = self.register(dtype)
+            total = self.register("float64")  # it may take millions of terms, one by one
             for n in self.loop(batch):
                 sums = self.register(dtype, lanes)
                 for i in self.loop(image.area // lanes):
                     sums.add(cast(image.flat(image.address(n, c, i * lanes), lanes=lanes), dtype))
                 for pixel in self.loop(image.area, start=image.area // lanes * lanes):
-                    total.add(cast(image(n, c, pixel), dtype))
-                total.add(self.totals([sums.value]))
+                    total.add(cast(image(n, c, pixel), "float64"))
+                total.add(cast(self.totals([sums.value]), "float64"))
             self.store(out, [c], total.value)
 
     def totals(self, vectors: Sequence[Any]) -> Any:

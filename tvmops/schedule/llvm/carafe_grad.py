@@ -23,7 +23,7 @@ from tvmops.schedule._carafe_grad import softmax, through_softmax
 from tvmops.schedule._knobs import Config, Space
 from tvmops.schedule._template import Template
 from tvmops.schedule._tiling import Blocks, ceil_div, round_up
-from tvmops.schedule._vectors import Memory, spread
+from tvmops.schedule._vectors import Memory, broadcast
 from tvmops.schedule.llvm._loops import BACKEND
 from tvmops.schedule.llvm._nest import CpuNest, Patch
 
@@ -151,7 +151,7 @@ class _Kernel:
                                         self.weights(n, g, other, left + x, tap, phase)
                                     )
                                     for total, grad in zip(sums[i], found, strict=True):
-                                        total.add(spread(weight, each) * grad)
+                                        total.add(broadcast(weight, each) * grad)
                     for i, totals in enumerate(sums):
                         for c, total in zip(starts, totals, strict=True):
                             nest.store(row, [step * run + i, c], total.value)

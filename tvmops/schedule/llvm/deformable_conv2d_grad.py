@@ -31,7 +31,7 @@ from tvmops.schedule._deformable import require_exact_coordinates
 from tvmops.schedule._knobs import Config, Space
 from tvmops.schedule._template import Template
 from tvmops.schedule._tiling import ceil_div, divisors, largest_divisor, round_up
-from tvmops.schedule._vectors import Memory, spread
+from tvmops.schedule._vectors import Memory, broadcast
 from tvmops.schedule.llvm._loops import BACKEND
 from tvmops.schedule.llvm._nest import CpuNest, Patch
 
@@ -60,6 +60,16 @@ class _Sizes:
     @property
     def runs(self) -> int:
         return self.block_channels // self.run
+
+    @property
+    def turns(self) -> int:
+        """The blocks that a job takes one after another. They are of one offset group, and add
+        into one share of its gradients."""
+        if self.runs > 1:
+            return 1
+        jobs, cores = self.blocks * self.batch_splits, self.cpu.cores
+        options = reversed(divisors(self.problem.offset_channels // self.block_channels))
+        return min(options, key=lambda turns: ceil_div(jobs // turns, cores) * turns)
 
     @property
     def run_lanes(self) -> int:
@@ -114,25 +124,27 @@ def _space(gradient: Gradient[Deformable], cpu: Cpu) -> Space:
 
 def _default(gradient: Gradient[Deformable], cpu: Cpu) -> Config:
     problem, choices = gradient.forward, _space(gradient, cpu).choices
-    batch = problem.batch if is_sized(problem) else cpu.cores
+    batches = [problem.batch] if is_sized(problem) and problem.batch else [1, 8]
     config = {"block_rows": 6, "block_vectors": cpu.registers // 8, "tile_pixels": 96}
 
     def time(option: Config) -> float:
         """The busiest core's slots. A narrow run works out corners often, and fills few registers.
         A wide block's planes leave the cache. Each split has a weight gradient of its own."""
         sizes = _Sizes(problem, cpu, **config, **option)
-        jobs = ceil_div(sizes.blocks * sizes.batch_splits, cpu.cores)
-        images = ceil_div(batch, sizes.batch_splits) if is_sized(problem) else 1
+        splits = sizes.batch_splits
+        blocks = ceil_div(sizes.blocks * splits, cpu.cores)
+        images = sum(ceil_div(batch, splits) / batch for batch in batches)
         slots = sizes.slots * (1 + sizes.lanes / sizes.panel / 4) + sizes.runs + 2
         crowding = 0.02 * (sizes.slots / 64) ** 2 + 0.01 * sizes.batch_splits
-        spare = 1 + 1 / sizes.batch_splits if not is_sized(problem) and jobs == 1 else 2
-        return float(jobs * images * slots * (1 + crowding) * (1 + 0.05 * spare))
+        return float(blocks * images * slots * (1 + crowding))
 
     options = [
         {"block_channels": channels, "batch_splits": splits}
         for channels in choices["block_channels"]
+        # Narrower blocks would lose their vectors, and each has a share of the offsets' gradient.
+        if channels >= min(cpu.lanes(problem.accumulator), problem.group_inputs)
         for splits in choices["batch_splits"]
-        if splits <= max(1, min(batch, cpu.cores))
+        if splits <= min(max(batches), cpu.cores)
     ]
     config |= min(options, key=time)
     sizes = _Sizes(problem, cpu, **config)
@@ -167,17 +179,18 @@ class _Kernel:
             shape = (sizes.batch_splits, sizes.blocks, *self.panels)
             self.kernel_shares = nest.scratch("kernel_shares", self.real, *shape)
         if self.sloped:
-            runs = (problem.batch, sizes.blocks * sizes.runs, self.tiles)
+            runs = (problem.batch, sizes.blocks * sizes.runs // sizes.turns, self.tiles)
             shape = (*runs, problem.taps, 3, sizes.tile_pixels)
             self.slope_shares = nest.scratch("slope_shares", self.real, *shape)
-        for split, block in nest.parallel(sizes.batch_splits, sizes.blocks):
-            self._job(split, block)
+        for split, first in nest.parallel(sizes.batch_splits, sizes.blocks // sizes.turns):
+            for turn in nest.loop(sizes.turns):
+                self._block(split, first * sizes.turns + turn)
         if wants("kernel"):
             self._gather_kernel()
         if self.sloped:
             self._gather_slopes()
 
-    def _job(self, split: Any, block: Any) -> None:
+    def _block(self, split: Any, block: Any) -> None:
         nest, sizes, problem, wants = self.nest, self.sizes, self.problem, self.gradient.wants
         real, tile, outputs = self.real, sizes.tile_pixels, problem.group_outputs
         channel = block * sizes.block_channels
@@ -263,7 +276,7 @@ class _Kernel:
         for k in nest.loop(depth):
             vectors = [nest.let(right(k, slot)) for slot in slots]
             for row, totals in enumerate(sums):
-                scalar = nest.let(spread(left(row, k), lanes))
+                scalar = nest.let(broadcast(left(row, k), lanes))
                 for total, vector in zip(totals, vectors, strict=True):
                     total.add(scalar * vector)
         for row, totals in enumerate(sums):
@@ -347,7 +360,7 @@ class _Kernel:
             nest.clear(dots, 4 * count, 4 * (sizes.tile_pixels - count))
         for p in nest.loop(count):
             pixels = [nest.let(starts(i, p)) for i in range(4)]
-            shares = [nest.let(spread(weights(i, p), lanes)) for i in range(4)]
+            shares = [nest.let(broadcast(weights(i, p), lanes)) for i in range(4)]
             sums = [nest.register(self.real, lanes) for _ in range(4 * self.sloped)]
             for vector in nest.loop(sizes.run_slots // lanes):
                 corners = [(run, pixel, vector * lanes) for pixel in pixels]
@@ -365,10 +378,13 @@ class _Kernel:
             for i in range(0, len(sums), min(4, lanes)):
                 nest.store(dots, [p, i], nest.totals([s.value for s in sums[i : i + lanes]]))
         if self.sloped:
+            share, size = (where[0], where[1] // sizes.turns, *where[2:]), 3 * sizes.tile_pixels
+            with nest.when(where[1] % sizes.turns == 0):
+                nest.clear(self.slope_shares, self.slope_shares.address([*share, 0, 0]), size)
             for p in self._along_tile():
                 found = slopes(*self._sample(samples, p), [dots(p, i) for i in range(4)])
                 for i, slope in enumerate(found):
-                    nest.store(self.slope_shares, [*where, i, p], slope)
+                    nest.add(self.slope_shares, [*share, i, p], slope)
 
     def _gather_kernel(self) -> None:
         nest, sizes, problem = self.nest, self.sizes, self.problem
@@ -384,7 +400,8 @@ class _Kernel:
 
     def _gather_slopes(self) -> None:
         nest, problem, tile = self.nest, self.problem, self.sizes.tile_pixels
-        runs, lanes = problem.offset_channels // self.sizes.run, self.sizes.cpu.lanes(self.real)
+        runs = problem.offset_channels // (self.sizes.run * self.sizes.turns)
+        lanes = self.sizes.cpu.lanes(self.real)
         for n, t in nest.parallel(problem.batch, self.tiles):
             sums = nest.scratch("sums", self.real, 3, tile)
             for group, tap in nest.grid(problem.offset_groups, problem.taps):

@@ -264,7 +264,7 @@ class _Kernel:
             bottoms.append(
                 te.min((first + heights[a] - 1) // window.stride[a] + 1, self.out_size[a])
             )
-        real = self._fill_window(n, channel, tops, bottoms, tile[-1] * self.tile[-1] + self.lead)
+        filled = self._fill_window(n, channel, tops, bottoms, tile[-1] * self.tile[-1] + self.lead)
 
         left = tile[-1] * span - self.skew
         start, stop = te.max(left, 0), te.min(left + span, window.size[-1])
@@ -284,9 +284,9 @@ class _Kernel:
             if wants("Filter"):
                 patch = Patch(self.data, n, channel, lanes, pixel, stop - start)
                 nest.copy_in(patch, self.row, (start - left) * lanes, lanes)
-                self._filter_grad(count, steps, real)
+                self._filter_grad(count, steps, filled)
             if wants("Input"):
-                self._input_grad(count, steps, real)
+                self._input_grad(count, steps, filled)
                 out = nest.image(nest.result("Input"), problem.layout)
                 patch = Patch(out, n, channel, lanes, pixel, stop - start)
                 nest.copy_out(patch, self.row_grad, (start - left) * lanes, lanes)
@@ -344,7 +344,7 @@ class _Kernel:
                 loaded[step] = self.nest.let(flat(row + (column + step) * lanes, lanes=lanes))
             yield a, t, loaded[step]
 
-    def _input_grad(self, count: Any, steps: Any, real: tuple[Any, Any]) -> None:
+    def _input_grad(self, count: Any, steps: Any, filled: tuple[Any, Any]) -> None:
         nest, lanes, width = self.nest, self.lanes, self.width
         for step in nest.loop(steps):
             for phase in self.phases:
@@ -355,7 +355,7 @@ class _Kernel:
                         column = column + step * width
                         end = column + width + (len(taps) - 1) * phase.back
                         whole = len(taps) == len(phase.taps)
-                        with nest.when(whole or tirx.all(end > real[0], column < real[1])):
+                        with nest.when(whole or tirx.all(end > filled[0], column < filled[1])):
                             flat = self.weights.view(0)
                             weights = [nest.let(flat(kernel_row + t, lanes=lanes)) for t in taps]
                             for a, t, grad in self._pairs(phase, len(taps), row, column):
@@ -363,7 +363,7 @@ class _Kernel:
                 for a, total in enumerate(sums):
                     nest.store(self.row_grad, [step * width + a, phase.start, 0], total.value)
 
-    def _filter_grad(self, count: Any, steps: Any, real: tuple[Any, Any]) -> None:
+    def _filter_grad(self, count: Any, steps: Any, filled: tuple[Any, Any]) -> None:
         nest, lanes, width = self.nest, self.lanes, self.width
         for i in nest.loop(count):
             row, kernel_row = (nest.let(self.meetings(i, j)) for j in (0, 1))
@@ -375,8 +375,8 @@ class _Kernel:
                     start, stop = 0, steps
                     if len(taps) < len(phase.taps):
                         reach = column + (len(taps) - 1) * phase.back
-                        start = te.max((real[0] - reach) // width, 0)
-                        stop = te.min(ceil_div(real[1] - column, width), steps)
+                        start = te.max((filled[0] - reach) // width, 0)
+                        stop = te.min(ceil_div(filled[1] - column, width), steps)
                     for step in nest.loop(stop, start=start):
                         inputs: dict[int, Any] = {}
                         for a, t, grad in self._pairs(phase, len(taps), row, column + step * width):

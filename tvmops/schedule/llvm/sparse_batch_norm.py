@@ -50,7 +50,7 @@ class _Tiled:
     def row(self, job: Any, step: Any, r: Any) -> Any:
         return (job * self.steps + step) * self.block_rows + r
 
-    def sums(self) -> shared.Sums:
+    def sums(self) -> shared.PowerSums:
         channels, jobs = self.channels, self.cpu.cores
         shape = (channels.count, 2, channels.width)
         origins = te.compute(
