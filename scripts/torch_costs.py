@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import statistics
 import time
@@ -62,9 +63,8 @@ def alternating() -> None:
     other = image(64, 32)
     for channels, side in ((384, 14), (144, 56)):
         x, weight = image(channels, side), torch.randn(channels, 1, 3, 3)
-        alone, between = microseconds(
-            lambda x=x, w=weight: ours.depthwise_conv2d(x, w), int, other.relu
-        )  # type: ignore[misc]
+        call = functools.partial(ours.depthwise_conv2d, x, weight)
+        alone, between = microseconds(call, int, other.relu)
         print(f"depthwise {channels}@{side}²: {alone:.0f} µs alone, {between:.0f} between torch's")
 
 

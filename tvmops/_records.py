@@ -66,7 +66,7 @@ class Record:
     def from_line(cls, line: str, origin: str = "") -> Record:
         fields = json.loads(line)
         if fields["version"] != FORMAT_VERSION:
-            raise ValueError(f"expected format version {FORMAT_VERSION}, got {fields['version']}")
+            raise ValueError(f"expected format version {FORMAT_VERSION}, got {fields['version']!r}")
         target, *call = fields["input"]
         costs, outcome, wall_seconds, timestamp = fields["result"]
         costs = tuple(map(float, costs))

@@ -37,7 +37,8 @@ class ImageOperator:
     out_shape: Callable[..., Sequence[Any]]
     autocast: Callable[..., Any]
     second_order: Callable[..., Any] | None = None
-    """From the gradients of `gradients`, its arguments and which of those need one, to theirs."""
+    """From the gradients of the gradient operator's results, its arguments and which of
+    those need one, to theirs."""
     check_gradients: Callable[[Tensor, Sequence[bool]], None] = lambda grad, wanted: None
 
     def define(self) -> tuple[Any, Any]:
@@ -75,10 +76,15 @@ class ImageOperator:
             self.second_order and second_backward,
             lambda ctx, inputs, output: save(ctx, inputs, output, count + 1),
         )
-        schema = f"{self.name}({self.arguments}) -> Tensor"
-        return define(
-            schema, lambda *given: launch(*given)[0], self._fake, backward, save, self.autocast
-        ), gradients
+        operator = define(
+            f"{self.name}({self.arguments}) -> Tensor",
+            lambda *given: launch(*given)[0],
+            self._fake,
+            backward,
+            save,
+            self.autocast,
+        )
+        return operator, gradients
 
     def _call(self, reorder: bool, *arguments: Any) -> Call:
         rank, last = arguments[0].dim(), reorder and _is_channels_last(arguments[0])
@@ -91,10 +97,8 @@ class ImageOperator:
         return _empty(self.out_shape(*arguments), arguments[0], _is_channels_last(arguments[0]))
 
     def _gradients(self, reorder: bool, _: Tensor, *arguments: Any) -> Call:
-        own, asked = (
-            self._call(reorder, *arguments[:-1]),
-            [i for i, w in enumerate(arguments[-1]) if w],
-        )
+        own = self._call(reorder, *arguments[:-1])
+        asked = [i for i, w in enumerate(arguments[-1]) if w]
         return Call(
             of_gradient(self.translate),
             ("grad", *self.tensors),

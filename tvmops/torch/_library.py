@@ -12,8 +12,6 @@ from torch.autograd import forward_ad
 
 # `torch.library.custom_op` would do the same, for twice the time a call.
 _LIBRARY = torch.library.Library("tvmops", "DEF")
-
-
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -119,7 +117,7 @@ def tensor(name: str, value: Any, *ranks: int) -> Tensor:
 
 
 def per_axis(value: Any, rank: int) -> list[int]:
-    """Torch checks the type against the schema, and `tvmops.ops` the length and the range."""
+    """Its type, length and range are checked with the rest of the call."""
     values = list(value) if isinstance(value, (tuple, list)) else [value]
     return values * rank if len(values) == 1 else values
 

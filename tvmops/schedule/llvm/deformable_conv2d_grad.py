@@ -129,13 +129,15 @@ def _default(gradient: Gradient[Deformable], cpu: Cpu) -> Config:
 
     def time(option: Config) -> float:
         """The busiest core's slots. A narrow run works out corners often, and fills few registers.
-        A wide block's planes leave the cache. Each split has a weight gradient of its own."""
+        A wide block's planes leave the cache. Each split has a weight gradient of its own, and each
+        job a share of the offsets'."""
         sizes = _Sizes(problem, cpu, **config, **option)
         splits = sizes.batch_splits
         blocks = ceil_div(sizes.blocks * splits, cpu.cores)
         images = sum(ceil_div(batch, splits) / batch for batch in batches)
         slots = sizes.slots * (1 + sizes.lanes / sizes.panel / 4) + sizes.runs + 2
         crowding = 0.02 * (sizes.slots / 64) ** 2 + 0.01 * sizes.batch_splits
+        crowding += 0.002 * problem.offset_channels / (sizes.run * sizes.turns)
         return float(blocks * images * slots * (1 + crowding))
 
     options = [
