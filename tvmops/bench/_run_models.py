@@ -15,6 +15,9 @@ from tvmops.testing._arrays import Array, assert_close
 
 # Rounding adds up through fifty layers.
 _TOLERANCE = 1e-2
+# Whether glibc hands a step's memory back, to fault it in again, is an accident of its heap's
+# layout that can outweigh the layers being compared.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_MMAP_MAX_": "0"}
 
 
 def run_models(models: Sequence[Model], rounds: int, seconds: float) -> list[dict[str, Any]]:
@@ -43,7 +46,7 @@ def _time(model: Model, rounds: int, seconds: float) -> dict[str, float]:
         source = maker.call(_source, index)
     with contextlib.ExitStack() as stack:
         workers = {
-            name: stack.enter_context(worker(model.needs_torch)) for name in model.contenders
+            name: stack.enter_context(worker(model.needs_torch, **_KEEP_MEMORY)) for name in model.contenders
         }
         first, *others = (
             found
