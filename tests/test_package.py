@@ -56,5 +56,5 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", EXAMPLE.sub("", page.read_text())):
             assert (page.parent / link).exists(), f"{page.name}: {link}"

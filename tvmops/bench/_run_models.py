@@ -46,7 +46,8 @@ def _time(model: Model, rounds: int, seconds: float) -> dict[str, float]:
         source = maker.call(_source, index)
     with contextlib.ExitStack() as stack:
         workers = {
-            name: stack.enter_context(worker(model.needs_torch, **_KEEP_MEMORY)) for name in model.contenders
+            name: stack.enter_context(worker(model.needs_torch, **_KEEP_MEMORY))
+            for name in model.contenders
         }
         first, *others = (
             found
