@@ -4,6 +4,6 @@ import pytest
 from fuzz import try_seed
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), 999])  # the last has one infinite row of a batch norm
 def test_seed(seed):
     try_seed(seed)

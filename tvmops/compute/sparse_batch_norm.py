@@ -9,6 +9,7 @@ float64, from deviations about the first row, so they hold even where the mean d
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -49,7 +50,10 @@ def from_deviations(rows: Any, origin: Any, total: Any, squares: Any) -> Moments
     rows = tirx.Cast(WIDE, rows)
     shift = total / te.max(rows, 1)
     spread = squares - total * shift
-    return Moments(rows, origin + shift, tirx.Select(spread < 0, tirx.const(0, WIDE), spread))
+    spread = tirx.Select(spread < 0, tirx.const(0, WIDE), spread)
+    # TVM folds a lone row's deviation from itself to zero, even if the row is infinite or NaN.
+    finite = tirx.abs(origin) <= tirx.const(sys.float_info.max, WIDE)
+    return Moments(rows, origin + shift, tirx.Select(finite, spread, tirx.abs(origin)))
 
 
 def merged(
