@@ -26,7 +26,6 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Step:
-    var: relax.Var
     call: relax.Call
     previous: int
     """Which argument is the result so far."""
@@ -48,14 +47,14 @@ class Step:
         return te.compute(out.shape, element, name="epilogue")
 
 
-def step_after(previous: relax.Var, var: relax.Var, call: Any) -> Step | None:
+def step_after(previous: relax.Var, call: Any) -> Step | None:
     """If `call` has a formula, uses `previous` once, and broadcasts only its other operand."""
     if not isinstance(call, relax.Call) or getattr(call.op, "name", "") not in _FORMULAS:
         return None
     places = [i for i, arg in enumerate(call.args) if arg.same_as(previous)]
     if len(places) != 1:
         return None
-    step = Step(var, call, places[0])
+    step = Step(call, places[0])
     scalars = call.args[1:] if call.op.name == "relax.clip" else []
     if len(step.tensors) + len(scalars) != len(call.args) or None in map(_number, scalars):
         return None

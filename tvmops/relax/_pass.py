@@ -66,7 +66,7 @@ class _Rewriter(relax.PyExprMutator):
             # A dataflow variable has no use but in the bindings of its own block.
             while isinstance(var, relax.DataflowVar) and len(uses.get(var, ())) == 1:
                 (user,) = uses[var]
-                if user in taken or (step := step_after(var, user, self._values[user])) is None:
+                if user in taken or (step := step_after(var, self._values[user])) is None:
                     break
                 steps.append(step)
                 taken.add(var := user)
