@@ -8,7 +8,7 @@ setup(
     package_data={
         "tvmops": ["py.typed"],
         "tvmops._runtime": ["*.ll"],
-        "tvmops.testing._cuda": ["*.h"],
+        "tvmops.testing._cuda": ["*.h", "*.cc"],
         "tvmops.tune_logs": ["*.log"],
     },
 )

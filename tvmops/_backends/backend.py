@@ -55,9 +55,6 @@ class Backend(abc.ABC):
     def require_compiler(self) -> None:  # noqa: B027  (TVM's own is enough by default)
         """Raises now what would make every build fail alike."""
 
-    def drain(self, index: int) -> None:  # noqa: B027
-        """Waits for all the work queued on a device, whoever queued it."""
-
     def arch_target(self, arch: str) -> Target:
         """To build for, without the device at hand."""
         raise ValueError("--arch: expected --target cuda with --check or --pack")

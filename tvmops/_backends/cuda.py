@@ -11,7 +11,7 @@ from tvm.target import Target
 
 from tvmops._backends import nvrtc
 from tvmops._backends.backend import Backend
-from tvmops._core import environment
+from tvmops._core import cuda_files, environment
 from tvmops._core.memory_file import object_code
 from tvmops.schedule.cuda import _chip as chip
 
@@ -52,13 +52,8 @@ class CudaBackend(Backend):
         return tvm.cuda()
 
     def require_compiler(self) -> None:
-        nvrtc.include_folders()
-
-    def drain(self, index: int) -> None:
-        from cuda.bindings import runtime
-
-        runtime.cudaSetDevice(index)
-        runtime.cudaDeviceSynchronize()
+        cuda_files.include_folders()
+        cuda_files.library(cuda_files.NVRTC)
 
     def generate(self, module: tvm.IRModule, target: Target) -> tvm_ffi.Module:
         """Leaves the source as it is. TVM would compile it with fast math if it saw a driver."""

@@ -5,13 +5,12 @@ TVM's own NVRTC path needs both, and always turns fast math on.
 
 from __future__ import annotations
 
-import functools
-import importlib.util
+import ctypes
+import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
-_MISSING = "CUDA kernels need NVRTC and CUDA's headers: install tvmops's 'cuda' extra"
+from tvmops._core import cuda_files
 
 
 @dataclass(frozen=True)
@@ -33,38 +32,28 @@ class Compiled:
     resources: tuple[Resources, ...]
 
 
-@functools.cache
-def include_folders() -> tuple[Path, ...]:
-    wheels = importlib.util.find_spec("nvidia")
-    for root in (wheels and wheels.submodule_search_locations) or ():
-        folder = Path(root, "cu13", "include")
-        if (folder / "cuda_fp16.h").exists() and (folder / "cccl").is_dir():
-            return folder, folder / "cccl"
-    raise RuntimeError(_MISSING)
-
-
 def compile_source(source: str, arch: str, *, fast_math: bool = False) -> Compiled:
-    try:
-        from cuda.bindings import nvrtc
-    except ImportError:
-        raise RuntimeError(_MISSING) from None
+    """Through ctypes, as NVIDIA's bindings would take whichever NVRTC torch has loaded."""
+    nvrtc, program = cuda_files.library(cuda_files.NVRTC), ctypes.c_void_p()
     options = [f"--gpu-architecture={arch}", "-default-device", "--ptxas-options=-v"]
-    options += ["--use_fast_math"] * fast_math + [f"-I{path}" for path in include_folders()]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, None, None)
+    options += ["--use_fast_math"] * fast_math + [f"-I{p}" for p in cuda_files.include_folders()]
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
 
     def fetch(part: str) -> bytes:
-        content = bytes(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
-        getattr(nvrtc, f"nvrtcGet{part}")(program, content)
-        return content
+        size = ctypes.c_size_t()
+        nvrtc[f"nvrtcGet{part}Size"](program, ctypes.byref(size))
+        nvrtc[f"nvrtcGet{part}"](program, content := ctypes.create_string_buffer(size.value))
+        return content.raw
 
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        log = fetch("ProgramLog").decode().rstrip("\0")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        array = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
+        status = nvrtc.nvrtcCompileProgram(program, len(options), array)
+        log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
+        if status:
             raise RuntimeError(f"NVRTC could not compile for {arch}: {log}")
         return Compiled(fetch("CUBIN"), fetch("PTX").decode(), _resources(source, log))
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
 def _resources(source: str, log: str) -> tuple[Resources, ...]:

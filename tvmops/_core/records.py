@@ -18,6 +18,8 @@ from tvmops._core.folders import named_path, user_folder
 from tvmops._core.workload import Workload
 
 FORMAT_VERSION = 0.2
+# The name that the stand-in driver gives its GPUs. Their timings mean nothing.
+STAND_IN = "CPU stand-in"
 
 
 class Outcome(enum.IntEnum):

@@ -24,12 +24,10 @@ from tvmops._core.workload import Workload
 from tvmops._jit import background, cache, progress
 from tvmops._jit.build import Binary, Packing, build
 from tvmops._registry import OPERATORS
-from tvmops._runtime.arrays import ArrayAdapter
+from tvmops._runtime.arrays import MOST_KEPT_BYTES, ArrayAdapter
 from tvmops.schedule._choice.knobs import Config
 
 _SIZED_KERNELS = 2
-# New memory costs a page fault for each 4 KB, so a workspace is kept, up to this size.
-_MOST_KEPT_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -54,12 +52,12 @@ class Kernel:
             memory = adapter.empty((self.workspace_bytes,), "uint8", like)[1]
             held = self.workspace_bytes, tvm_ffi.from_dlpack(memory)
         self.main(*tensors, held[1], *self.scalars)
-        if held[0] <= _MOST_KEPT_BYTES:
+        if held[0] <= MOST_KEPT_BYTES:
             _idle_workspaces.append(held)
 
     def queue(self, tensors: Sequence[Tensor], adapter: ArrayAdapter, like: Tensor) -> None:
-        """A device's allocator knows when memory is free for another stream; we do not."""
-        self.main(*tensors, adapter.empty((self.workspace_bytes,), "uint8", like)[1], *self.scalars)
+        with adapter.workspace(self.workspace_bytes, like) as memory:
+            self.main(*tensors, memory, *self.scalars)
 
 
 # Each with its size. There are as many as there have been calls at one time.

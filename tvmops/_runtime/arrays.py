@@ -18,13 +18,17 @@ import tvm_ffi
 
 from tvmops._backends import backend_for
 from tvmops._core.types import Tensor
+from tvmops._runtime import streams
 from tvmops._runtime.launchers import pool_threads, torch_threads
+from tvmops._runtime.tensors import without_offset
 
 Device = tuple[str, int]
 # How many threads a CPU kernel gets, and whether they are torch's.
 Pool = tuple[int, bool]
 Signature = tuple[tuple[int, ...], Hashable, Hashable]
 CPU: Device = ("cpu", 0)
+# New memory costs a page fault for each 4 KB, so a workspace is kept, up to this size.
+MOST_KEPT_BYTES = 256 * 2**20
 
 # Any alignment is right, but a vector that straddles two cache lines is slow.
 _ALIGNMENT = 64
@@ -60,18 +64,9 @@ class ArrayAdapter:
             return _NUMPY.readable(np.from_dlpack(array))
         if not (tensor.is_contiguous() or 0 in tensor.shape):
             raise UnusableError("expected a contiguous tensor, got a strided one")
-        return tensor if self._is_aligned(tensor) else tensor.copyto(tensor.device)
-
-    @contextlib.contextmanager
-    def launching(self, like: Tensor) -> Iterator[None]:
-        """Surrounds the work on a GPU, which goes on TVM's current stream. Another library's
-        streams know nothing of that one, so its device is drained before and the stream after."""
-        if _is_tvm(like):
-            yield
-            return
-        backend_for("x", self.device(like)[0]).drain(self.device(like)[1])
-        yield
-        tvm.device(*self.device(like)).sync(self.stream(like))
+        if self._is_aligned(tensor):
+            return without_offset(tensor)
+        return copied(tensor, tensor.device)
 
     def empty(self, shape: Sequence[int], dtype: str, like: Tensor) -> tuple[Tensor, Tensor]:
         """A new array, and the same as a kernel can take it."""
@@ -91,9 +86,9 @@ class ArrayAdapter:
         if not tensor.is_contiguous():
             raise UnusableError("expected a contiguous tensor, got a strided one")
         if self._is_aligned(tensor) and not _overlaps(tensor, own, others):
-            return tensor, _nothing
+            return without_offset(tensor), _nothing
         spare = self.empty(tensor.shape, str(tensor.dtype), array)[0]
-        return spare, lambda: spare.copyto(tensor)
+        return spare, lambda: _copy(spare, tensor)
 
     def memory_order(self, array: Tensor) -> list[int] | None:
         """The axes from the outermost in memory to the innermost, unless they already are."""
@@ -102,12 +97,13 @@ class ArrayAdapter:
     def permuted(self, array: Tensor, axes: Sequence[int]) -> Tensor:
         raise NotImplementedError("only an adapter that has a `memory_order` is asked to")
 
-    def stream(self, like: Tensor) -> int:
-        return int(tvm_ffi.get_raw_stream(tvm.device(*self.device(like))) or 0)
+    def workspace(self, size: int, like: Tensor) -> contextlib.AbstractContextManager[Tensor]:
+        """Scratch memory for launches on a GPU's current stream."""
+        return _kept_workspace(size, tvm.device(*self.device(like)))
 
     def copy(self, array: Tensor) -> Tensor:
         source = self._tensor(self.readable(array))
-        return source.copyto(source.device)
+        return copied(source, source.device)
 
     def result(self, array: Tensor, like: Tensor) -> Tensor:
         """Hands back what `empty` gave."""
@@ -203,12 +199,6 @@ class _Torch(ArrayAdapter):
         array = (array.resolve_neg() if array.is_neg() else array).contiguous()
         return array if array.is_cpu or self._is_aligned(array) else array.clone()
 
-    @contextlib.contextmanager
-    def launching(self, like: Tensor) -> Iterator[None]:
-        """TVM takes the current stream from torch's tensors."""
-        with sys.modules["torch"].cuda.device(like.device):
-            yield
-
     def empty(self, shape: Sequence[int], dtype: str, like: Tensor) -> tuple[Tensor, Tensor]:
         tensor = like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
         return tensor, tensor
@@ -223,8 +213,9 @@ class _Torch(ArrayAdapter):
         spare = direct.new_empty(direct.shape)
         return spare, lambda: array.detach().copy_(spare)
 
-    def stream(self, like: Tensor) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(like.device).cuda_stream)
+    def workspace(self, size: int, like: Tensor) -> contextlib.AbstractContextManager[Tensor]:
+        """torch's allocator knows when memory is free for another stream."""
+        return contextlib.nullcontext(self.empty((size,), "uint8", like)[1])
 
     def memory_order(self, array: Tensor) -> list[int] | None:
         return None if array.is_contiguous() else _descending(array.stride())
@@ -237,6 +228,35 @@ class _Torch(ArrayAdapter):
 
     def result(self, array: Tensor, like: Tensor) -> Tensor:
         return array
+
+
+def ordered(device: Device, arrays: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Surrounds work on a device: see `streams.ordered`."""
+    if device == CPU:
+        return contextlib.nullcontext()
+    return streams.ordered(tvm.device(*device), arrays)
+
+
+def copied(tensor: Tensor, device: tvm_ffi.Device) -> Tensor:
+    return _copy(tensor, tvm.runtime.empty(tensor.shape, str(tensor.dtype), device))
+
+
+def _copy(source: Tensor, to: Tensor) -> Tensor:
+    return source.copyto(to) if to.device == tvm.cpu() else streams.copy(source, to)
+
+
+@contextlib.contextmanager
+def _kept_workspace(size: int, device: tvm_ffi.Device) -> Iterator[Tensor]:
+    """Freeing memory waits for the device, so each keeps its last, for as long as the stream is
+    the same. That stream's order then keeps one call from another."""
+    stream = tvm_ffi.get_raw_stream(device)
+    used_on, memory = _workspaces.pop(device.index, (None, None))
+    if memory is None or used_on != stream or memory.shape[0] < size:
+        del memory  # before its successor is made
+        memory = tvm.runtime.empty((size,), "uint8", device)
+    yield memory
+    if size <= MOST_KEPT_BYTES:
+        _workspaces[device.index] = stream, memory
 
 
 def _descending(strides: Sequence[int]) -> list[int]:
@@ -282,6 +302,7 @@ def _exported(array: Tensor) -> Tensor:
 
 _NUMPY, _TORCH = _NumPy(), _Torch()
 _adapters: dict[type, ArrayAdapter] = {}
+_workspaces: dict[int, tuple[int, Tensor]] = {}
 
 
 def register(array_type: type, adapter: ArrayAdapter) -> None:

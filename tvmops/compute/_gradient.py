@@ -17,12 +17,20 @@ from tvmops._core import checks as check
 from tvmops._core.checks import Shaped
 from tvmops._core.types import Expr, Extent, Wrt
 from tvmops._core.workload import TensorSpec
-from tvmops.compute._declaration import DEFINITIONS, Declaration, Definition, Operand, names_in
+from tvmops.compute._declaration import (
+    DEFINITIONS,
+    Declaration,
+    Definition,
+    Operand,
+    Option,
+    names_in,
+)
 from tvmops.compute._problem import Problem, call_attrs, narrowed
 
 Forward = TypeVar("Forward", bound=Problem)
 # For each operand: from an index into it, to its gradient there.
 Formulas = Mapping[str, Callable[..., Expr]]
+DETERMINISTIC = Option("deterministic", type="bool")
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Gradient(Generic[Forward]):
     forward: Forward
     results: dict[str, TensorSpec] = field(compare=False)
     """By operand, in the order asked for."""
+    deterministic: bool = field(default=False, compare=False, kw_only=True)
+    """Whether it must give the same bits at each run, and so use no atomics."""
 
     @property
     def name(self) -> str:
@@ -97,13 +107,23 @@ def result_stages(
     return tuple(map(stage, problem.results))
 
 
-def gradient_of(forward: Declaration, formulas: Callable[..., Formulas]) -> Declaration:
-    """Declares the gradient of `forward`, from `formulas(problem, grad, **operands)`."""
+def gradient_of(
+    forward: Declaration, formulas: Callable[..., Formulas], scatters: bool = False
+) -> Declaration:
+    """Declares the gradient of `forward`, from `formulas(problem, grad, **operands)`.
 
-    def describe(*layout: str, grad: Shaped, wrt: Wrt, **arguments: Any) -> Gradient[Any]:
+    One that `scatters` does so with atomics on a GPU, unless it is given `deterministic=True`.
+    """
+    keywords = ["wrt", *["deterministic"] * scatters]
+
+    def describe(
+        *layout: str, grad: Shaped, wrt: Wrt, deterministic: bool | None = None, **arguments: Any
+    ) -> Gradient[Any]:
         problem = forward.describe(*layout, **arguments)
         check_grad(grad, problem.out_shape, problem.out_dtype)
-        return Gradient(problem, wanted(wrt, {k: arguments[k] for k in problem.operand_shapes}))
+        results = wanted(wrt, {key: arguments[key] for key in problem.operand_shapes})
+        repeatable = deterministic is not None and check.flag("deterministic", deterministic)
+        return Gradient(problem, results, deterministic=repeatable)
 
     def compute_for(own: Definition) -> Callable[..., tuple[te.Tensor, ...]]:
         def compute(*args: Any, **kwargs: Any) -> tuple[te.Tensor, ...]:
@@ -122,7 +142,10 @@ def gradient_of(forward: Declaration, formulas: Callable[..., Formulas]) -> Decl
             parameters=[
                 inspect.Parameter("grad", inspect.Parameter.POSITIONAL_OR_KEYWORD),
                 *own.signature.parameters.values(),
-                inspect.Parameter("wrt", inspect.Parameter.KEYWORD_ONLY, default=None),
+                *(
+                    inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=None)
+                    for k in keywords
+                ),
             ],
             return_annotation="tuple[te.Tensor, ...]",
         )
@@ -135,5 +158,6 @@ def gradient_of(forward: Declaration, formulas: Callable[..., Formulas]) -> Decl
         computes={layout: compute_for(own) for layout, own in forward.definitions.items()},
         describe=describe,
         operands=[grad, *(replace(operand, packable=False) for operand in forward.operands)],
+        options=[*forward.options, *[DETERMINISTIC] * scatters],
         takes_wrt=True,
     )

@@ -109,5 +109,5 @@ def _formulas(
     }
 
 
-DEFORM_CONV2D_GRAD = gradient_of(forward.DEFORM_CONV2D, _formulas)
+DEFORM_CONV2D_GRAD = gradient_of(forward.DEFORM_CONV2D, _formulas, scatters=True)
 deformable_conv2d_nchw_grad, deformable_conv2d_nhwc_grad = DEFORM_CONV2D_GRAD.computes.values()

@@ -14,12 +14,14 @@ from typing import Any
 
 import tvm_ffi
 
+from tvmops._core import cuda_files
 from tvmops._core.instructions import shortfall
 from tvmops._core.threads import start_pool
-from tvmops._runtime import launchers
-from tvmops._runtime.empty import empty_tensor
+from tvmops._runtime import launchers, streams
+from tvmops._runtime.tensors import empty_tensor, without_offset
 
 FORMAT = 1
+_CPU = tvm_ffi.device("cpu", 0)
 
 
 def manifest_path(library: Path) -> Path:
@@ -58,6 +60,10 @@ class Library(Mapping[str, Callable[..., None]]):
         for i, (parameter, (start, stop)) in enumerate(zip(parameters, spans, strict=True)):
             if parameter["output"] and any(start < b and a < stop for a, b in spans[:i]):
                 raise ValueError(f"{parameter['name']}: expected memory of its own, got shared")
+        if (device := tensors[0].device) != _CPU:
+            with streams.ordered(device, arrays), streams.after_this_threads_last(device):
+                function(*tensors)
+            return
         if not self._on_our_pool:
             start_pool()
         function(*tensors)
@@ -85,7 +91,7 @@ def _tensor(parameter: Mapping[str, Any], array: Any) -> Any:
         raise ValueError(
             f"{name}: expected data aligned to {alignment} bytes, got it off by {spare}"
         )
-    return tensor
+    return without_offset(tensor)
 
 
 def load(path: str | os.PathLike[str]) -> Library:
@@ -147,6 +153,8 @@ def _load_runtime(name: str, beside: Path) -> None:
     folders = [Path(f, "lib") for f in (package and package.submodule_search_locations) or ()]
     found = next((f / name for f in (*folders, beside.resolve()) if (f / name).exists()), name)
     try:
+        if "cuda" in name:  # the loader does not look in NVIDIA's wheels
+            cuda_files.library(cuda_files.RUNTIME)
         _runtimes[name] = ctypes.CDLL(str(found), ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise RuntimeError(

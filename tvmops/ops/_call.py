@@ -14,7 +14,7 @@ from tvmops._core.types import Tensor
 from tvmops._core.workload import TensorSpec
 from tvmops._jit.kernels import Kernel, kernel_for
 from tvmops._registry import OPERATORS
-from tvmops._runtime.arrays import ArrayAdapter, Device, UnusableError, adapter_of
+from tvmops._runtime.arrays import ArrayAdapter, Device, UnusableError, adapter_of, ordered
 from tvmops.compute._declaration import Declaration, names_in
 from tvmops.compute._problem import is_idle, outputs_of
 from tvmops.ops._packed import PackedWeight
@@ -33,6 +33,7 @@ class Plan:
     gradients: Sequence[str] | None
     """If the outputs are gradients by name: those names."""
     on_host: bool
+    device: Device
     empty: dict[int, Tensor]
     """Stand-ins for the arguments of no elements, whose strides may be anything."""
 
@@ -81,7 +82,8 @@ def launch(
     """Returns the results that it allocated."""
     if plan.on_host:
         return _launch(plan, arrays, into)
-    with plan.adapters[plan.order[0]].launching(arrays[plan.order[0]]):
+    given = (arrays[name] for name in plan.adapters)
+    with ordered(plan.device, [a for a in given if not isinstance(a, PackedWeight)]):
         return _launch(plan, arrays, into)
 
 
@@ -152,15 +154,17 @@ def make_plan(
         kernel = kernel_for(
             workload, targets, threads, prepacked, on_torchs_threads and backend.is_host
         )
-    empty = {
-        i: tvm.runtime.empty(spec.shape, spec.dtype, tvm.device(kind, index))
-        for i, spec in enumerate((*workload.tensors, *outputs_of(problem)))
-        if kernel is not None and 0 in spec.shape
-    }
+    every = () if kernel is None else (*workload.tensors, *outputs_of(problem))
+    empty = {}
+    for i, spec in enumerate(every):
+        if 0 in spec.shape:
+            with ordered((kind, index), []):
+                empty[i] = tvm.runtime.empty(spec.shape, spec.dtype, tvm.device(kind, index))
     learnt = list(declaration.learnt(specs))
     gradients = names_in(arguments.get("wrt"), learnt) if declaration.takes_wrt else None
     order = tuple(operand.ops for operand in operator.operands(workload))
-    return Plan(kernel, order, adapters, outputs_of(problem), gradients, backend.is_host, empty)
+    outputs = outputs_of(problem)
+    return Plan(kernel, order, adapters, outputs, gradients, backend.is_host, (kind, index), empty)
 
 
 def _one_device(devices: Mapping[str, Device]) -> tuple[str, Device]:

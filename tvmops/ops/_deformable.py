@@ -46,9 +46,11 @@ def deform_conv2d_grad(
     layout: str = "NCHW",
     border: str = "zeros",
     wrt: Wrt = None,
+    deterministic: bool | None = None,
 ) -> dict[str, Tensor]:
     """From the gradient of `deform_conv2d`'s result, those of the arrays that `wrt` names.
 
-    With `border="mmcv"`, a sample at exactly -1 has no offset gradient.
+    With `border="mmcv"`, a sample at exactly -1 has no offset gradient. On a GPU, only
+    `deterministic=True` gives `x` the same bits at each run; it takes more time and memory.
     """
     return run(DEFORM_CONV2D_GRAD, locals())

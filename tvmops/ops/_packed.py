@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import tvm
 import tvm_ffi
 
@@ -9,7 +12,16 @@ from tvmops._core import checks as check
 from tvmops._core.types import Tensor
 from tvmops._core.workload import TensorSpec
 from tvmops._jit.kernels import Kernel
-from tvmops._runtime.arrays import CPU, ArrayAdapter, Device, Signature, adapter_of, register
+from tvmops._runtime import streams
+from tvmops._runtime.arrays import (
+    CPU,
+    ArrayAdapter,
+    Device,
+    Signature,
+    adapter_of,
+    ordered,
+    register,
+)
 
 
 class PackedWeight:
@@ -22,7 +34,8 @@ class PackedWeight:
         self._spec = TensorSpec(tuple(adapter.signature(weight)[0]), adapter.dtype(weight))
         check.tensor_shape("weight", self._spec)
         self._device = adapter.device(weight)
-        self._values = adapter.copy(weight)
+        with self._finished(weight):
+            self._values = adapter.copy(weight)
         self._layouts: dict[str, Tensor] = {}
 
     @property
@@ -40,14 +53,21 @@ class PackedWeight:
         packed = self._layouts.get(kernel.packing.layout)
         if packed is None:
             spec = kernel.packing.spec
-            packed = self._adapter.empty(spec.shape, spec.dtype, self._values)[1]
-            if self._device == CPU:  # converted now, rather than at every call
-                packed = tvm_ffi.from_dlpack(packed)
-            kernel.module["pack"](self._adapter.readable(self._values), packed)
-            if self._device != CPU:  # any stream may read it from now on
-                tvm.device(*self._device).sync(self._adapter.stream(self._values))
+            with self._finished(self._values):
+                packed = self._adapter.empty(spec.shape, spec.dtype, self._values)[1]
+                if self._device == CPU:  # converted now, rather than at every call
+                    packed = tvm_ffi.from_dlpack(packed)
+                kernel.module["pack"](self._adapter.readable(self._values), packed)
             self._layouts[kernel.packing.layout] = packed
         return packed
+
+    @contextlib.contextmanager
+    def _finished(self, source: Tensor) -> Iterator[None]:
+        """On a GPU this waits, so that any stream may read what was made."""
+        with ordered(self._device, [source]):
+            yield
+            if self._device != CPU:
+                streams.wait(tvm.device(*self._device))
 
 
 def pack_weight(weight: Tensor) -> PackedWeight:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import threading
@@ -14,8 +15,9 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from tvmops._backends import backend_of, fastest_target
-from tvmops._runtime.arrays import UnusableError, adapter_of
-from tvmops._runtime.empty import empty_tensor
+from tvmops._runtime import streams
+from tvmops._runtime.arrays import CPU, UnusableError, adapter_of, copied
+from tvmops._runtime.tensors import empty_tensor, without_offset
 from tvmops.relax import _dense as dense
 from tvmops.relax import _kernels as kernels
 from tvmops.relax import _threads as threads
@@ -38,10 +40,14 @@ class CompiledModel:
     def __call__(self, *arrays: Any) -> Any:
         if len(arrays) != len(self._inputs):
             raise TypeError(f"expected the inputs {self._inputs}, got {len(arrays)} arrays")
-        with self._lock:
+        device = self._device
+        with self._lock, contextlib.ExitStack() as stack:
+            if device != tvm.cpu():
+                given = zip(self._inputs, arrays, strict=True)
+                on_gpu = [a for name, a in given if adapter_of(name, a).device(a) != CPU]
+                stack.enter_context(streams.ordered(device, on_gpu))
+                stack.callback(streams.wait, device)  # the next call reuses the machine's memory
             out = self._main(*map(self._tensor, self._inputs, arrays))
-        if self._device != tvm.cpu():
-            self._device.sync()
         if isinstance(out, tvm_ffi.Tensor):
             return out
         return out[0] if len(out) == 1 else tuple(out)
@@ -70,8 +76,11 @@ class CompiledModel:
         if 0 in tensor.shape:
             return empty_tensor(tensor.shape, tensor.dtype, self._device)
         if tensor.device == self._device and tensor.data_ptr() % _ALIGNMENT == 0:
-            return tensor
-        return tensor.copyto(self._device)
+            return without_offset(tensor)
+        if tensor.device not in (self._device, tvm.cpu()):  # a copy would pass its stream's work
+            with streams.ordered(tensor.device, [array]):
+                streams.wait(tensor.device)
+        return copied(tensor, self._device)
 
 
 def compile(mod: tvm.IRModule, target: Any = None) -> CompiledModel:

@@ -27,7 +27,9 @@ def reference_of(
 ) -> Callable[..., tuple[Array, ...]]:
     """Gives `gradients` the arguments of `forward` by name, with its defaults."""
 
-    def reference(grad: Array, *args: Any, wrt: Any = None, **kwargs: Any) -> tuple[Array, ...]:
+    def reference(
+        grad: Array, *args: Any, wrt: Any = None, deterministic: Any = None, **kwargs: Any
+    ) -> tuple[Array, ...]:
         bound = inspect.signature(forward).bind(*args, **kwargs)
         bound.apply_defaults()
         with np.errstate(invalid="ignore", over="ignore"):

@@ -19,6 +19,7 @@ from tvmops._runtime.launchers import torch_threads
 from tvmops.compute._declaration import Declaration, Operand
 from tvmops.compute._problem import Problem, outputs_of
 from tvmops.ops._call import MAX_PLANS, Plan, launch, make_plan
+from tvmops.schedule.cuda._chip import VECTOR_BYTES
 
 _CPU, _TORCH = torch.device("cpu"), adapter_of("input", torch.empty(0, device="cpu"))
 # The axes as a kernel wants them, if not as they are.
@@ -86,11 +87,16 @@ class Binding:
         for i, order, copied in recipe.inputs:
             tensor = arguments[i] if order is None else arguments[i].permute(order)
             given.append(tensor.contiguous() if copied else tensor)
-        if recipe.kernel is None:
-            made = launch(recipe.plan, dict(zip(recipe.plan.order, given, strict=True)))
-        else:
+        if recipe.kernel is not None and recipe.plan.on_host:
             made = [torch.empty(shape, dtype=dtype, device=_CPU) for shape, dtype in recipe.outputs]
             recipe.kernel.run_on_host(given + made, _TORCH, given[0])
+        elif recipe.kernel is not None and _ready_on_gpu(given):
+            # TVM takes the current stream from torch's tensors.
+            made = [given[0].new_empty(shape, dtype=dtype) for shape, dtype in recipe.outputs]
+            scratch = given[0].new_empty(recipe.kernel.workspace_bytes, dtype=torch.uint8)
+            recipe.kernel.main(*given, *made, scratch, *recipe.kernel.scalars)
+        else:
+            made = launch(recipe.plan, dict(zip(recipe.plan.order, given, strict=True)))
         for i, layout in recipe.restored:  # in place: autograd lets nobody write to a view
             made[i].as_strided_(*layout)
         return made
@@ -157,7 +163,7 @@ class Binding:
         if order and not self.declaration.element_wise:
             named["layout"] = self.declaration.layouts(len(order))[1]
         plan = make_plan(self.declaration, named, self._labels)
-        direct = plan.on_host and not plan.empty and not any(named[n].is_neg() for n in plan.order)
+        direct = not plan.empty and not any(named[n].is_neg() for n in plan.order)
         likes = zip(plan.outputs, self._results(arguments), strict=False)
         return _Recipe(
             plan,
@@ -170,6 +176,14 @@ class Binding:
                 if order and self._follows_order(like)
             ],
         )
+
+
+def _ready_on_gpu(tensors: Sequence[Tensor]) -> bool:
+    """Whether they are aligned, and on the current device."""
+    addresses = 0
+    for tensor in tensors:
+        addresses |= tensor.data_ptr()
+    return not addresses % VECTOR_BYTES and tensors[0].get_device() == torch.cuda.current_device()
 
 
 def _restored(shape: Sequence[int], order: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,18 +18,6 @@ from tvmops.torch import _onnx as onnx
 from tvmops.torch._tracing import leaf
 
 
-def _check_determinism(grad: Tensor, *given: Any) -> None:
-    wanted = given[-1]
-    if not grad.is_cpu and wanted[0] and torch.are_deterministic_algorithms_enabled():
-        message = (
-            "on CUDA, the gradient of tvmops.deform_conv2d's input uses atomics and is not "
-            "deterministic, but torch.use_deterministic_algorithms(True) is set"
-        )
-        if not torch.is_deterministic_algorithms_warn_only_enabled():
-            raise RuntimeError(message)
-        warnings.warn(message, stacklevel=2)
-
-
 def _in_float32(operator: library.Operator, _: torch.dtype, *given: Tensor) -> Tensor:
     return operator(*library.cast(torch.float32, *given)).to(given[0].dtype)
 
@@ -43,7 +29,6 @@ _OPERATORS = {
         composed.second_order_of(functools.partial(composed.deform_conv2d, border)),
         suffix,
         autocast=_in_float32,
-        check_gradients=_check_determinism,
         border=border,
     )
     for border, suffix in (("zeros", ""), ("mmcv", "_mmcv"))

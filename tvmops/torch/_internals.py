@@ -63,7 +63,7 @@ def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
     for tensor in tensors:
         if tensor is not None and not (
             type(tensor) in _PLAIN
-            and tensor.is_cpu
+            and (tensor.is_cpu or tensor.is_cuda)
             and tensor.layout == torch.strided
             and not tensor._is_zerotensor()
             and not torch._C._functorch.is_legacy_batchedtensor(tensor)

@@ -13,6 +13,7 @@ from torch.utils import flop_counter
 
 from tvmops._backends import BACKENDS
 from tvmops.compute._declaration import Declaration
+from tvmops.compute._gradient import DETERMINISTIC
 from tvmops.torch import _internals as internals
 from tvmops.torch._binding import Binding
 from tvmops.torch._transforms import Tangent, transformable
@@ -91,14 +92,18 @@ def define(
 
 
 def define_gradients(
-    name: str, binding: Binding, second_order: SecondOrder, check: Operator = lambda *given: None
+    name: str, binding: Binding, second_order: SecondOrder, repeatable: Binding | None = None
 ) -> Operator:
-    """The operator `name` of a declaration's gradients, with its own derivatives."""
+    """The operator `name` of a declaration's gradients, with its own derivatives.
+
+    On a GPU, `repeatable` takes the place of `binding` while torch asks for determinism.
+    """
     count = binding.count
 
-    def checked(step: Operator, *arguments: Any) -> list[Tensor]:
-        check(*arguments)
-        return step(*arguments)
+    def run(*given: Any) -> list[Tensor]:
+        if repeatable and not given[0].is_cpu and torch.are_deterministic_algorithms_enabled():
+            return repeatable(*given)
+        return binding(*given)
 
     def backward(ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
         (*options, wanted), needed = ctx.options, ctx.needs_input_grad[:count]
@@ -121,8 +126,8 @@ def define_gradients(
 
     gradients = define(
         f"{name}({binding.schema}) -> Tensor[]",
-        functools.partial(checked, binding),
-        lambda *given: checked(binding.fake, *given),
+        run,
+        lambda *given: binding.fake(*given),
         backward,
         functools.partial(_save, count),
         tangent,
@@ -165,14 +170,15 @@ def differentiable(
     suffix: str = "",
     *,
     autocast: Callable[..., Tensor] | None = None,
-    check_gradients: Operator = lambda *given: None,
     **fixed: object,
 ) -> Operator:
     """Defines an operator of one result, and that of its gradients, with some options `fixed`."""
     name, own = declaration.name + suffix, Binding(declaration, **fixed)
     BINDINGS[name], count = own, own.count
-    backwards = Binding(gradient, **fixed)
-    gradients = define_gradients(f"{name}_grad", backwards, second_order, check_gradients)
+    backwards, repeatable = Binding(gradient, **fixed, deterministic=None), None
+    if DETERMINISTIC in gradient.options:
+        repeatable = Binding(gradient, **fixed, deterministic=True)
+    gradients = define_gradients(f"{name}_grad", backwards, second_order, repeatable)
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wanted = list(ctx.needs_input_grad[:count])

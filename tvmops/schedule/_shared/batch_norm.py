@@ -107,10 +107,13 @@ def _own_sums(nest: Nest) -> Callable[[Expr], Sequence[Expr]]:
     rows, channels = values.shape
 
     def of_row(row: Expr, c: Expr, lanes: int) -> list[Expr]:
-        def wide(memory: Memory, at: Expr) -> Expr:
-            return nest.let(cast(memory(at, c, lanes=lanes), WIDE))
+        def once(value: Expr) -> Expr:
+            return nest.let(value) if lanes > 1 else value
 
-        deviation = nest.let(wide(values, row) - wide(values, 0))
+        def wide(memory: Memory, at: Expr) -> Expr:
+            return once(cast(memory(at, c, lanes=lanes), WIDE))
+
+        deviation = once(wide(values, row) - wide(values, 0))
         return terms(deviation, wide(nest.read("grad"), row) if count == 4 else deviation)[:count]
 
     read = nest.column_sums(rows, channels, WIDE, count, of_row)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tvmops._core.types import Expr
@@ -52,6 +52,13 @@ class TapRun:
         """How far a load is from a chunk's first."""
         return load // self.apart * self.stride + load % self.apart
 
+    def meetings(self, taps: int) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+        """For a chunk of `taps`: each load's `step`, and the outputs and taps that meet it."""
+        for load in range(self.loads - self.chunk + taps):
+            pairs = ((i, load - i * self.apart) for i in range(self.outputs))
+            if met := [(i, tap) for i, tap in pairs if 0 <= tap < taps]:
+                yield self.step(load), met
+
     def add_products(
         self,
         nest: Nest,
@@ -62,12 +69,10 @@ class TapRun:
     ) -> None:
         """For a chunk of `taps`. `value(step)` is the input that far along, or None for a zero."""
         weights: dict[int, Expr] = {}
-        for load in range(self.loads - self.chunk + taps):
-            met = [(total, load - i * self.apart) for i, total in enumerate(sums)]
-            met = [(total, tap) for total, tap in met if 0 <= tap < taps]
-            if met and (found := value(self.step(load))) is not None:
+        for step, met in self.meetings(taps):
+            if (found := value(step)) is not None:
                 found = nest.let(found)
-                for total, tap in met:
+                for total, tap in ((sums[i], tap) for i, tap in met):
                     if tap not in weights:
                         weights[tap] = nest.let(weight(tap))
                     total.add(found * weights[tap])

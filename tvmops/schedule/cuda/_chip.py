@@ -13,10 +13,12 @@ from pathlib import Path
 import tvm
 from tvm.target import Target
 
+from tvmops._core import cuda_files
 from tvmops.schedule._ir.indexing import divisors
 
 # The widest load, and so the alignment that a tensor needs.
 VECTOR_BYTES = 16
+WARP = 32
 # What a kernel may declare statically, on every architecture.
 MAX_SHARED_BYTES = 48 * 1024
 BLOCK_SIZES = (64, 128, 256, 512)
@@ -24,6 +26,8 @@ BLOCK_SIZES = (64, 128, 256, 512)
 _OLDEST = 75
 _ASSUMED = "sm_80"
 _REGISTERS = 65536
+# The shared memory that the driver keeps for each block.
+_RESERVED_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,13 @@ class Gpu:
     blocks: int
     shared_bytes: int
     """These three are the most that one SM holds at a time."""
+    matrix_types: tuple[str, ...] = ("float16", "bfloat16")
+    """Those that its tensor cores multiply."""
+
+    @property
+    def block_shared_bytes(self) -> int:
+        """The most that one block can ask for."""
+        return self.shared_bytes - _RESERVED_BYTES
 
     def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:
         """The share of an SM's warps that blocks of this size can fill."""
@@ -43,13 +54,13 @@ class Gpu:
             self.blocks,
             self.threads // (warps * 32),
             _REGISTERS // 4 // warp_registers * 4 // warps,
-            self.shared_bytes // (shared_bytes + 1024),  # the driver keeps a kilobyte a block
+            self.shared_bytes // (shared_bytes + _RESERVED_BYTES),
         )
         return blocks * warps * 32 / self.threads
 
 
 _ARCHITECTURES = {
-    75: Gpu(40, 1024, 16, 64 * 1024),
+    75: Gpu(40, 1024, 16, 64 * 1024, ("float16",)),
     80: Gpu(108, 2048, 32, 164 * 1024),
     86: Gpu(72, 1536, 16, 100 * 1024),
     89: Gpu(128, 1536, 24, 100 * 1024),
@@ -89,11 +100,9 @@ def default_target() -> Target:
 def has_gpu() -> bool:
     if not tvm.runtime.enabled("cuda"):
         # TVM gave up on its CUDA runtime if it could not see libcudart, as when that is in a wheel.
-        with contextlib.suppress(ImportError, OSError, RuntimeError):
-            from cuda.pathfinder import load_nvidia_dynamic_lib
-
-            ctypes.CDLL("libcuda.so.1")
-            load_nvidia_dynamic_lib("cudart")
+        with contextlib.suppress(OSError, RuntimeError):
+            ctypes.CDLL(cuda_files.DRIVER)
+            cuda_files.library(cuda_files.RUNTIME)
             ctypes.CDLL(str(runtime_library("libtvm_runtime_cuda.so")), ctypes.RTLD_GLOBAL)
     return bool(tvm.cuda().exist)
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import te, tirx
@@ -26,8 +26,10 @@ from tvmops.schedule._choice.strategy import Strategy
 from tvmops.schedule._ir.indexing import ceil_div
 from tvmops.schedule._ir.vectors import Memory, broadcast, cast, zeros
 from tvmops.schedule._shared.deformable import require_exact_coordinates
+from tvmops.schedule.cuda import deformable_conv2d_wmma as wmma
 from tvmops.schedule.cuda._chip import Gpu
 from tvmops.schedule.cuda._nests.nest import GpuNest
+from tvmops.schedule.cuda._nests.sampling import channels_last, pixel_of, sample_at
 from tvmops.schedule.cuda._sizes.deformable import Tiling, default, space
 
 
@@ -43,32 +45,8 @@ class _Kernel:
         nest, problem = self.nest, self.problem
         self.dtype, self.product = problem.accumulator, self.sizes.product
         self.pixels = nest.jobs(problem.batch, *problem.window.out_size)
-        self.area = nest.extent("area", math.prod(problem.window.size))
-        self.image, self.packed = self._channels_last(), self._packed_weight()
-
-    def _channels_last(self) -> Memory:
-        """The whole batch as (pixel, channel)."""
-        nest, problem = self.nest, self.problem
-        data, lanes = self.nest.read("data"), self.sizes.vector
-        shape = (nest.extent("rows", problem.batch * self.area), problem.channels)
-        if problem.layout == "NHWC":
-            return data.view(*shape)
-        # Neighbouring threads read neighbouring pixels, and each writes up to a whole sector.
-        copy = nest.scratch("copy", problem.dtype, *shape)
-        run = lanes * math.gcd(problem.channels // lanes, 2)
-        source = data.view(problem.batch, problem.channels, self.area)
-        for band, piece, within in nest.each(ceil_div(shape[0], 32), problem.channels // run, 32):
-            row = band * 32 + within
-            with nest.when(row < shape[0]):
-                for first, _ in nest.runs(run, lanes, 2):
-                    for lane in nest.vectorized(lanes):
-                        c = piece * run + first + lane
-                        nest.store(
-                            copy,
-                            [row, c],
-                            source(te.truncdiv(row, self.area), c, te.truncmod(row, self.area)),
-                        )
-        return copy
+        self.image = channels_last(nest, nest.read("data"), problem.layout, self.sizes.vector)
+        self.packed = self._packed_weight()
 
     def _packed_weight(self) -> Memory:
         """Each step's weights are contiguous, and padded with zeros."""
@@ -140,12 +118,7 @@ class _Kernel:
                         sizes.tap(segment, k),
                     )
                     for i, corner in enumerate(problem.sampler.corners(*sample)):
-                        at = (
-                            pixel[0] * self.area
-                            + corner.row * problem.window.size[1]
-                            + corner.column
-                        )
-                        nest.store(pixels, [k, p, i], tirx.Select(corner.on_map, at, -1))
+                        nest.store(pixels, [k, p, i], pixel_of(problem, pixel[0], corner))
                         nest.store(weights, [k, p, i], corner.weight)
                 nest.barrier()
                 yield from ((segment, step, channel) for step in nest.loop(sizes.steps))
@@ -177,29 +150,12 @@ class _Kernel:
         return self.product.sums(nest, self.dtype, thread, steps(), fetch)
 
 
-def sample_at(
-    nest: GpuNest,
-    problem: Deformable,
-    pixel: Sequence[Expr],
-    group: Expr,
-    tap: Expr,
-    for_gradient: bool = False,
-) -> tuple[list[Expr], Expr | None]:
-    """One sample's position and mask."""
-    (n, y, x), slot = pixel, group * problem.taps + tap
-
-    def read(operand: str, c: Expr) -> Expr:
-        value = nest.read(operand)(*arrange(problem.layout, N=n, C=c, H=y, W=x))
-        return nest.let(cast(value, problem.accumulator))
-
-    shift = [read("offset", 2 * slot + axis) for axis in (0, 1)]
-    at = list(map(nest.opaque, problem.positions((y, x), tap, shift, for_gradient)))
-    return at, read("mask", slot) if nest.has("mask") else None
-
-
 def _emit(nest: GpuNest, problem: Deformable, gpu: Gpu, config: Config) -> None:
     require_exact_coordinates(nest, problem)
     _Kernel(nest, problem, Tiling(problem, **config)).emit()
 
 
-STRATEGIES = (Strategy(space, default, _emit),)
+STRATEGIES = (
+    wmma.STRATEGY,
+    Strategy(space, default, _emit),
+)

@@ -3,7 +3,7 @@
 In the first, a block owns a tile of output pixels at one tap and offset group. It multiplies the
 output's gradient by the weights, so that the columns' gradient lands in registers. From there each
 thread scatters it to the input's gradient, with the only atomics in this package, and takes its
-dots with the corners. The block adds those up for the gradients of the offsets and masks.
+dots with the corners. A warp's shuffles add those up for the gradients of the offsets and masks.
 
 In the second, a block owns a tile of the weights at one tap, and a split of the pixels (split-K).
 It samples their columns again, straight into shared memory. Partial sums are added in order.
@@ -26,18 +26,18 @@ from tvmops.compute.deformable_conv2d import Deformable
 from tvmops.schedule._choice.knobs import Config, Space
 from tvmops.schedule._choice.strategy import Strategy
 from tvmops.schedule._ir.indexing import at_least, ceil_div, pick
-from tvmops.schedule._ir.loops import Register
 from tvmops.schedule._ir.vectors import Memory, cast, zeros
-from tvmops.schedule._shared.deformable import require_exact_coordinates
+from tvmops.schedule.cuda import deformable_conv2d_grad_wmma as wmma
 from tvmops.schedule.cuda._chip import MAX_SHARED_BYTES, Gpu
 from tvmops.schedule.cuda._nests.nest import GpuNest
 from tvmops.schedule.cuda._nests.product import TiledProduct
-from tvmops.schedule.cuda.deformable_conv2d import sample_at
-
-
-def _run(problem: Deformable) -> int:
-    """How many channels in a row share both their group and their offset group."""
-    return math.gcd(problem.group_inputs, problem.offset_channels)
+from tvmops.schedule.cuda._nests.sampling import (
+    InputGradient,
+    emit_gradients,
+    sample_at,
+    store_coordinates,
+)
+from tvmops.schedule.cuda._sizes.deformable import channel_run
 
 
 def _product_of(config: Config) -> TiledProduct:
@@ -50,8 +50,7 @@ def _space(gradient: Gradient[Deformable], gpu: Gpu) -> Space:
 
     def conflict(config: Config) -> str | None:
         product = _product_of(config)
-        values = product.shared_values + 3 * product.rows * product.column_threads
-        needed = values * int(gradient.forward.accumulator[-2:]) // 8
+        needed = product.shared_values * int(gradient.forward.accumulator[-2:]) // 8
         if needed > MAX_SHARED_BYTES:
             return f"expected tiles of at most {MAX_SHARED_BYTES} bytes, got {needed}"
         return None
@@ -67,7 +66,7 @@ def _space(gradient: Gradient[Deformable], gpu: Gpu) -> Space:
 
 
 def _default(gradient: Gradient[Deformable], gpu: Gpu) -> Config:
-    run = 1 << (_run(gradient.forward) - 1).bit_length()
+    run = 1 << (channel_run(gradient.forward) - 1).bit_length()
     threads = min(16, max(1, run // 4))
     return {
         "row_threads": 16 if threads > 4 else 32,
@@ -137,9 +136,8 @@ class _Kernels:
     def _rows(self, thread: Expr) -> list[Expr]:
         return [self.product.row(thread, i) for i in range(self.thread_rows)]
 
-    def sample_grads(self, data_grad: Memory | None) -> None:
-        """`data_grad` is channels last, and starts at zero."""
-        nest, problem, run = self.nest, self.problem, _run(self.problem)
+    def sample_grads(self, data_grad: InputGradient | None) -> None:
+        nest, problem, run = self.nest, self.problem, channel_run(self.problem)
         tiles = at_least(ceil_div(self.pixels.count, self.tile_rows), 1)
         wants_coordinates = self.gradient.wants("offset", "mask")
         for (t, group, tap), thread in nest.launch(
@@ -150,7 +148,7 @@ class _Kernels:
             min_blocks_per_sm=self.min_blocks_per_sm,
         ):
             first, count = t * self.tile_rows, self.pixels.count - t * self.tile_rows
-            found = [[nest.register(self.dtype) for _ in range(self.thread_rows)] for _ in range(3)]
+            found = nest.local(self.dtype, self.thread_rows, 3)
             own = thread % self.channel_threads
             for chunk_index, piece in nest.grid(
                 problem.offset_channels // run, ceil_div(run, self.tile_channels)
@@ -181,55 +179,39 @@ class _Kernels:
                     with nest.when(row < count):
                         pixel = self.pixels(first + row)
                         sample = sample_at(nest, problem, pixel, group, tap, True)
-                        where = (pixel[0], channel + own, width - own)
+                        where = (pixel, tap, channel + own, width - own)
                         dots = self._visit(where, sample, list(map(nest.let, totals)), data_grad)
-                        for each, gradient in zip(
-                            found, map(nest.let, coordinate_gradients(*sample, dots)), strict=True
-                        ):
-                            for j, total in enumerate(each):
-                                total.add(tirx.Select(i == j, gradient, zeros(self.dtype)))
-            if wants_coordinates:
-                self._store_coordinates(thread, found, first, group * problem.taps + tap)
+                        for k, value in enumerate(coordinate_gradients(*sample, dots)):
+                            value = nest.let(value)
+                            for j in range(self.thread_rows):
+                                nest.add(
+                                    found, [j, k], tirx.Select(i == j, value, zeros(self.dtype))
+                                )
+            if not wants_coordinates:
+                continue
+            nest.sum_over_lanes(found, self.channel_threads, threads=self.threads)
+            for i, row in enumerate(self._rows(thread)):
+                with nest.when(tirx.all(row < count, own == 0)):
+                    place = (self.pixels(first + row), group * problem.taps + tap)
+                    store_coordinates(nest, problem, *place, [found(i, k) for k in range(3)])
 
     def _visit(
-        self, where: Expr, sample: Expr, grads: list[Expr], data_grad: Memory | None
+        self, where: Expr, sample: Expr, grads: list[Expr], data_grad: InputGradient | None
     ) -> list[Expr]:
         """Scatters a thread's channels of one sample's gradient, and returns their dots."""
-        nest, (n, channel, width), dots = self.nest, where, []
-        for corner in self.problem.sampler.corners(*sample):
-            dot = nest.register(self.dtype)
-            with nest.when(corner.on_map):
-                for j in nest.loop(self.thread_channels):
-                    at = (n, corner.row, corner.column, channel + j * self.channel_threads)
-                    with nest.when(j * self.channel_threads < width):
-                        grad = nest.let(pick(j, grads))
-                        if self.gradient.wants("offset", "mask"):
-                            dot.add(grad * self._read("data", *at))
-                        if data_grad is not None:
-                            nest.add_atomically(data_grad, at, corner.weight * grad)
-            dots.append(dot.value)
-        return dots
-
-    def _store_coordinates(
-        self, thread: Expr, found: list[list[Register]], first: Expr, slot: Expr
-    ) -> None:
-        nest, across = self.nest, self.channel_threads
-        partial = nest.scratch("coordinates", self.dtype, 3, across, self.tile_rows, scope="shared")
-        for i, each in enumerate(found):
-            for row, total in zip(self._rows(thread), each, strict=True):
-                nest.store(partial, [i, thread % across, row], total.value)
-        nest.barrier()
-        places = (("offset", 2 * slot), ("offset", 2 * slot + 1), ("mask", slot))
-        for (row,) in nest.cooperative_fetch(thread, self.threads, self.tile_rows):
-            with nest.when(first + row < self.pixels.count):
-                n, y, x = self.pixels(first + row)
-                for i, (key, c) in enumerate(places):
-                    if self.gradient.wants(key):
-                        total = nest.register(self.dtype)
-                        for split in nest.loop(across):
-                            total.add(partial(i, split, row))
-                        index = arrange(self.problem.layout, N=n, C=c, H=y, W=x)
-                        nest.store(nest.result(key), index, total.value)
+        nest, (pixel, tap, first, width) = self.nest, where
+        corners, dots = self.problem.sampler.corners(*sample), nest.local(self.dtype, 4)
+        for j in nest.loop(self.thread_channels):
+            with nest.when(j * self.channel_threads < width):
+                grad, channel = nest.let(pick(j, grads)), first + j * self.channel_threads
+                for i, (row, column, on_map, _) in enumerate(corners):
+                    with nest.when(tirx.all(on_map, self.gradient.wants("offset", "mask"))):
+                        nest.add(
+                            dots, [i], grad * self._read("data", pixel[0], row, column, channel)
+                        )
+                if data_grad is not None:
+                    data_grad.add(pixel, tap, channel, corners, grad)
+        return [dots(i) for i in range(4)]
 
     def kernel_grad(self) -> None:
         nest, problem, pixels = self.nest, self.problem, self.pixels
@@ -278,26 +260,10 @@ class _Kernels:
 
 
 def _emit(nest: GpuNest, gradient: Gradient[Deformable], gpu: Gpu, config: Config) -> None:
-    problem, dtype = gradient.forward, gradient.forward.accumulator
-    require_exact_coordinates(nest, problem)
-    kernels = _Kernels(nest, gradient, _product_of(config), **config)
-    (height, width) = problem.window.size
-    if gradient.wants("data"):
-        out, shape = nest.result("data"), (problem.batch, height, width, problem.channels)
-        direct = problem.layout == "NHWC" and problem.dtype == dtype
-        sums = out if direct else nest.scratch("data_sums", dtype, *shape)
-        for index in nest.each(*shape):
-            nest.store(sums, index, zeros(dtype))
-        kernels.sample_grads(sums)
-        extents = dict(zip("NHWC", shape, strict=True))
-        for at in () if direct else nest.each_element(problem.layout, **extents):
-            nest.store(out, arrange(problem.layout, **at), sums(*arrange("NHWC", **at)))
-    elif gradient.wants("offset", "mask"):
-        kernels.sample_grads(None)
-    if gradient.wants("kernel"):
-        kernels.kernel_grad()
-    if gradient.wants("bias"):
-        nest.channel_sums(nest.read("grad"), problem.layout, dtype, nest.result("bias"))
+    emit_gradients(nest, gradient, _Kernels(nest, gradient, _product_of(config), **config))
 
 
-STRATEGIES = (Strategy(_space, _default, _emit),)
+STRATEGIES = (
+    wmma.STRATEGY,
+    Strategy(_space, _default, _emit),
+)

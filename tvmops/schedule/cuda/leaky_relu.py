@@ -13,11 +13,11 @@ from tvmops.schedule.cuda._nests.nest import GpuNest
 
 
 def _space(problem: LeakyRelu, gpu: Gpu) -> Space:
-    return Space({"threads": BLOCK_SIZES, "vector": vector_widths(problem.accumulator)})
+    return Space({"threads": BLOCK_SIZES, "vector": vector_widths(problem.out_dtype)})
 
 
 def _default(problem: LeakyRelu, gpu: Gpu) -> Config:
-    return {"threads": 256, "vector": vector_widths(problem.accumulator)[-1]}
+    return {"threads": 256, "vector": vector_widths(problem.out_dtype)[-1]}
 
 
 def _emit(nest: GpuNest, problem: LeakyRelu, gpu: Gpu, config: Config) -> None:

@@ -1,20 +1,21 @@
 // A stand-in for a GPU, for the CUDA source that TVM generates.
 //
-// A kernel with barriers becomes a coroutine, and each thread of a block one call of it, run from
-// barrier to barrier. Threads and blocks go in ascending or descending order, so that a result that
-// depends on their order shows as a difference between two runs.
+// A kernel whose threads wait for each other becomes a coroutine, and each thread one call of it.
+// One warp after another runs up to the block's next barrier. Threads, warps and blocks go in
+// ascending or descending order, so a result that depends on their order differs between two runs.
 #pragma once
 
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <tvm/ffi/c_api.h>
 #include <vector_functions.h>
 
 #include <coroutine>
 #include <type_traits>
 #include <utility>
+
+#include "launch.h"
 
 #ifdef RUNNER_HALF
 #include <cuda_bf16.h>
@@ -25,7 +26,7 @@
 #undef __launch_bounds__
 #define __shared__ static
 #define __launch_bounds__(...)
-#define __syncthreads() co_yield __LINE__
+#define __syncthreads() co_await runner::wait(__LINE__, nullptr, nullptr)
 
 static uint3 threadIdx, blockIdx;
 
@@ -37,17 +38,31 @@ template <typename T> T atomicAdd(T* sum, T value) { return std::exchange(*sum, 
 
 namespace runner {
 
-constexpr int kExited = 0;
+constexpr int kWarp = 32, kExited = 0;
 static bool first_in_block;
+static const char* fault;
+static unsigned char* dynamic_shared;
+
+// What a warp does once all its lanes have come, from each lane's request.
+using Collective = void (*)(void** requests, int lanes);
+
+// Where the thread that ran last has stopped. With no collective, it is at a barrier.
+static struct Stop {
+  int line;
+  Collective collective;
+  void* request;
+} stop;
+
+inline std::suspend_always wait(int line, Collective collective, void* request) {
+  return stop = {line, collective, request}, std::suspend_always();
+}
 
 struct Thread {
   struct promise_type {
-    int line = kExited;
     Thread get_return_object() { return {std::coroutine_handle<promise_type>::from_promise(*this)}; }
     std::suspend_always initial_suspend() { return {}; }
     std::suspend_always final_suspend() noexcept { return {}; }
-    std::suspend_always yield_value(int barrier) { return line = barrier, std::suspend_always(); }
-    void return_void() { line = kExited; }
+    void return_void() { stop = {kExited}; }
     void unhandled_exception() {}
     static void* operator new(size_t bytes) { return aligned_alloc(64, (bytes + 63) / 64 * 64); }
     static void operator delete(void* frame) { free(frame); }
@@ -80,81 +95,82 @@ struct FlushDenormals {
 #endif
 };
 
-inline int fail(const char* message) {
-  TVMFFIErrorSetRaisedFromCStr("RuntimeError", message);
-  return -1;
+inline int64_t ordered(int64_t i, int64_t count, bool descending) {
+  return descending ? count - 1 - i : i;
 }
 
-template <typename T> T argument(const TVMFFIAny& value) {
-  if constexpr (std::is_pointer_v<T>) return (T)value.v_ptr;
-  else if constexpr (std::is_floating_point_v<T>) return value.v_float64;
-  else return value.v_int64;
-}
-
-inline uint3 nth(int64_t i, const int64_t* extent, bool descending) {
-  if (descending) i = extent[0] * extent[1] * extent[2] - 1 - i;
+inline uint3 nth(int64_t i, const unsigned* extent) {
   return make_uint3(i % extent[0], i / extent[0] % extent[1], i / extent[0] / extent[1]);
 }
 
-template <typename Start> int run_block(Start start, const int64_t* block, bool descending) {
-  const int count = block[0] * block[1] * block[2];
+// Returns the line of the barrier that it came to.
+inline int run_warp(Thread* threads, int first, int lanes, const unsigned* block, bool descending) {
+  for (void* requests[kWarp];;) {
+    Stop leader;
+    for (int i = 0; i < lanes; i++) {
+      const int lane = ordered(i, lanes, descending);
+      threadIdx = nth(first + lane, block);
+      threads[first + lane].handle.resume();
+      first_in_block = false, requests[lane] = stop.request;
+      if (i == 0) leader = stop;
+      if (stop.line == leader.line) continue;
+      fault = stop.collective || leader.collective
+                  ? "the lanes of a warp did not all reach the same shuffle or matrix instruction"
+                  : "the threads of a block did not all reach the same barrier";
+    }
+    if (!fault && leader.collective) leader.collective(requests, lanes);
+    if (fault || !leader.collective) return leader.line;
+  }
+}
+
+template <typename Start> void run_block(Start start, const unsigned* block, bool descending) {
+  const int count = block[0] * block[1] * block[2], warps = (count + kWarp - 1) / kWarp;
+  first_in_block = true;
   if constexpr (std::is_void_v<decltype(start())>) {
-    for (int i = 0; i < count; i++) {
-      threadIdx = nth(i, block, descending), first_in_block = i == 0;
+    for (int i = 0; i < count; i++, first_in_block = false) {
+      threadIdx = nth(ordered(i, count, descending), block);
       start();
     }
-    return 0;
   } else {
     Thread threads[1024];
     for (int i = 0; i < count; i++) threads[i] = start();
-    bool together = true;
-    for (int round = 0; together && (round == 0 || !threads[0].handle.done()); round++) {
-      for (int i = 0; i < count; i++) {
-        threadIdx = nth(i, block, descending), first_in_block = round == 0 && i == 0;
-        threads[i].handle.resume();
-        together &= threads[i].handle.promise().line == threads[0].handle.promise().line;
+    for (int barrier = -1; !fault && barrier != kExited;) {
+      for (int i = 0; i < warps && !fault; i++) {
+        const int first = ordered(i, warps, descending) * kWarp;
+        const int line = run_warp(threads, first, min(kWarp, count - first), block, descending);
+        if (i && line != barrier && !fault) {
+          fault = "the threads of a block did not all reach the same barrier";
+        }
+        barrier = line;
       }
     }
     for (int i = 0; i < count; i++) threads[i].handle.destroy();
-    return together ? 0 : fail("the threads of a block did not all reach the same barrier");
   }
 }
 
-// After the kernel's own arguments come the launch's extents; `axes` places each of them among the
-// grid's x, y and z and then the block's.
 template <typename Result, typename... Args, size_t... I>
-int launch(Result (*kernel)(Args...), const TVMFFIAny* args, int count, const int* axes,
-           int most_threads, std::index_sequence<I...>) {
-  int64_t extent[6] = {1, 1, 1, 1, 1, 1};
-  for (int i = sizeof...(Args); i < count; i++) extent[*axes++] = args[i].v_int64;
-  const int64_t limit[6] = {2147483647, 65535, 65535, 1024, 1024, 64};
-  for (int i = 0; i < 6; i++) {
-    if (extent[i] < 1 || extent[i] > limit[i]) return fail("a launch is outside CUDA's limits");
-  }
-  if (extent[3] * extent[4] * extent[5] > min(most_threads, 1024)) {
-    return fail("a block has more threads than CUDA's limits or its launch bounds allow");
-  }
+const char* run(Result (*kernel)(Args...), const Launch& launch, std::index_sequence<I...>) {
   const bool descending = getenv("TVMOPS_RUNNER_DESCENDING");
   FlushDenormals flush(getenv("TVMOPS_RUNNER_FLUSH"));
-  auto start = [&] { return kernel(argument<Args>(args[I])...); };
-  for (int64_t i = 0; i < extent[0] * extent[1] * extent[2]; i++) {
-    blockIdx = nth(i, extent, descending);
-    if (run_block(start, extent + 3, descending)) return -1;
+  auto start = [&] { return kernel(*(Args*)launch.arguments[I]...); };
+  const int64_t blocks = int64_t(launch.grid[0]) * launch.grid[1] * launch.grid[2];
+  posix_memalign((void**)&dynamic_shared, 1024, launch.shared_bytes);
+  fault = nullptr;
+  for (int64_t i = 0; i < blocks && !fault; i++) {
+    blockIdx = nth(ordered(i, blocks, descending), launch.grid);
+    memset(dynamic_shared, 0xff, launch.shared_bytes);
+    run_block(start, launch.block, descending);
   }
-  return 0;
+  return free(dynamic_shared), fault;
 }
 
-template <typename Result, typename... Args>
-int launch(Result (*kernel)(Args...), const TVMFFIAny* args, int count, const int* axes, int most) {
-  return launch(kernel, args, count, axes, most, std::index_sequence_for<Args...>());
+template <auto kernel, typename Result, typename... Args>
+Kernel describe(Result (*)(Args...), unsigned most_threads) {
+  static const Parameter parameters[] = {{sizeof(Args), std::is_pointer_v<Args>}..., {}};
+  auto run_it = [](const Launch& at) { return run(kernel, at, std::index_sequence_for<Args...>()); };
+  return {most_threads, sizeof...(Args), parameters, run_it};
 }
 
 }  // namespace runner
 
-// TVM's pool rounds temporaries up and reuses them, which would hide overruns and stale reads.
-extern "C" void* runner_allocate(int, int, uint64_t bytes, int, int) {
-  void* memory = nullptr;
-  return posix_memalign(&memory, 256, bytes) ? nullptr : memset(memory, 0xff, bytes);
-}
-
-extern "C" int runner_free(int, int, void* memory) { return free(memory), 0; }
+#include "warp.h"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,22 +16,16 @@ class CudaRunnerError(RuntimeError):
 
 
 class CudaRunner:
-    """Runs the CUDA source that TVM generates, under TVM's own launches, on the CPU.
+    """Runs the CUDA source that TVM generates, under TVM's own runtime, on the CPU.
 
     It needs g++ and the 'cuda' extra. It works in a child process, which `close` or `with` ends.
     """
 
     def __init__(self) -> None:
-        from tvmops.testing._cuda import inside
+        from tvmops.testing._cuda import inside, stand_in
 
-        if shutil.which("g++") is None:
-            raise RuntimeError("running CUDA code on the CPU needs g++, and there is none on PATH")
         self._folder = tempfile.TemporaryDirectory(prefix="tvmops-")
-        environment = {
-            "TMPDIR": self._folder.name,
-            "LD_PRELOAD": " ".join(map(_gcc_library, ("libasan.so", "libstdc++.so"))),
-            "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:symbolize=0",
-        }
+        environment = stand_in.build(Path(self._folder.name), sanitize=True)
         self._reports = tempfile.TemporaryFile()  # noqa: SIM115  (`close` closes it)
         self._worker = Worker(inside.install, environment=environment, stderr=self._reports)
 
@@ -66,11 +58,14 @@ class CudaRunner:
     ) -> list[list[Array]]:
         from tvmops._backends.cuda import CudaBackend
         from tvmops._jit.build import Binary
-        from tvmops.testing._cuda import inside
+        from tvmops.testing._cuda import inside, translate
+
+        def assemble(source: str) -> bytes:
+            return (translate.BEGIN + edit(source)).encode()
 
         backend = CudaBackend()
-        target = backend.arch_target("sm_80")
-        binary = Binary(backend.compile(module, target, lambda source: edit(source).encode()), None)
+        target = backend.arch_target("sm_90")
+        binary = Binary(backend.compile(module, target, assemble), None)
         atomics = any(b"atomicAdd(" in code for code in binary.objects)
         return self._call(inside.run, binary, calls, flush_denormals, atomics)
 
@@ -78,15 +73,9 @@ class CudaRunner:
         try:
             return self._worker.call(function, *args)
         except WorkerError as error:
+            self._worker.close()  # as on a GPU, a fault spoils all that follows
             self._reports.seek(0)
             lines = self._reports.read().decode(errors="replace").splitlines()[:8]
             self._reports.seek(0)
             self._reports.truncate()
             raise CudaRunnerError("\n".join([str(error), *lines])) from None
-
-
-def _gcc_library(name: str) -> str:
-    found = subprocess.run(["g++", f"-print-file-name={name}"], capture_output=True, text=True)
-    if not Path(found.stdout.strip()).is_absolute():
-        raise RuntimeError(f"running CUDA code on the CPU needs {name}, which this g++ lacks")
-    return found.stdout.strip()

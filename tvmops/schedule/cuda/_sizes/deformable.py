@@ -58,7 +58,7 @@ class Tiling:
 
     @property
     def run(self) -> int:
-        return _run(self.problem)
+        return channel_run(self.problem)
 
     @property
     def segments(self) -> int:
@@ -138,14 +138,14 @@ def space(problem: Deformable, gpu: Gpu) -> Space:
         "thread_outputs": (1, 2, 4, 8),
         "step_taps": tuple(d for d in divisors(problem.taps) if d <= 9),
         "step_channels": (1, 2, 4, 8, 16, 32),
-        "vector": divisors(math.gcd(_run(problem), lanes)),
+        "vector": divisors(math.gcd(channel_run(problem), lanes)),
     }
     return Space(choices, conflict, promising)
 
 
 def default(problem: Deformable, gpu: Gpu) -> Config:
     """Steps about 16 deep, and the tile with the least estimated time."""
-    knobs, run = space(problem, gpu), _run(problem)
+    knobs, run = space(problem, gpu), channel_run(problem)
     channels = min((16, 8, 4, 2, 1), key=lambda c: ceil_div(run, c) * (c + 2))
     taps = largest_divisor(problem.taps, min(9, 16 // channels))
     step = {"step_taps": taps, "step_channels": channels}
@@ -171,7 +171,7 @@ def _time(sizes: Tiling, gpu: Gpu) -> float:
     return float(waves * work * math.sqrt(max(1, 12 / warps)))
 
 
-def _run(problem: Deformable) -> int:
+def channel_run(problem: Deformable) -> int:
     """How many channels in a row share both a group and an offset group."""
     return math.gcd(problem.group_inputs, problem.offset_channels)
 
