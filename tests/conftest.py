@@ -17,6 +17,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path):
+    """With no GPU, backends/test_stand_in.py runs these in a process that has the stand-in."""
+    if collection_path.name == "gpu":
+        from tvmops.schedule.cuda._chip import has_gpu
+
+        return not has_gpu() or None
+    return None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     """Keeps the tests away from the user's cache and logs, and the peers off the network."""

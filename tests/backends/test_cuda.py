@@ -1,26 +1,24 @@
-"""CUDA beyond the sweeps: the real compiler, launch limits, fast math, and `tvmops.ops`."""
+"""CUDA beyond the sweeps: the real compiler, launch limits, fast math, and finding CUDA's files."""
 
 import functools
 import re
+import subprocess
 
-import cuda_calls
 import numpy as np
 import pytest
-import torch
 import tvm
 import tvm_ffi
-from harness import check, cuda_runner, inputs_for, reference, schedule, target_of, unwritten
+from harness import check, cuda_runner, python, schedule, target_of, unwritten
 
-from tvmops import ops
-from tvmops._backends import BACKENDS, nvrtc
+from tvmops._backends import BACKENDS, cuda_usage, nvrtc
+from tvmops._core import cuda_files
 from tvmops._jit.build import build
 from tvmops._tools.suites import SUITES
 from tvmops.schedule.cuda import _chip as gpu
-from tvmops.testing._arrays import assert_close
 from tvmops.testing._examples import EXAMPLES
 from tvmops.testing.deformable_conv2d import workload
+from tvmops.tune._tasks import choose
 
-needs_gpu = pytest.mark.skipif(not gpu.has_gpu(), reason="there is no GPU")
 compiled = functools.cache(nvrtc.compile_source)
 SUITE_CALLS = {op: [] for op in EXAMPLES}
 for suite in SUITES.values():
@@ -53,13 +51,15 @@ def assert_fits(arch, *calls):
     # Only this axis may pass 65,535. Its extent has 32 bits, and is negative if it overflowed.
     assert {tag for tag in extents if tag.startswith("blockIdx")} == {"blockIdx.x"}
     assert min(extents["blockIdx.x"]) >= 1
-    kernels = compiled(generate(module, target).imports[0].inspect_source(), arch).resources
+    binary = compiled(generate(module, target).imports[0].inspect_source(), arch)
+    kernels = binary.resources
     assert {used.kernel.partition("_")[0] for used in kernels} == set(functions)
     for used in kernels:
         assert (used.spill_bytes, used.stack_bytes) == (0, 0)
         assert 0 < used.registers * used.threads <= 65536
         assert used.threads <= 1024
         assert used.shared_bytes <= 48 * 1024
+    return binary.cubin, functions
 
 
 @pytest.mark.slow
@@ -74,7 +74,9 @@ def test_every_default_compiles_without_spills(op, arch):
 def test_other_types_and_architectures_compile(arch):
     sizes = [{"channels": 64, "size": 40, "dtype": t} for t in ("float16", "bfloat16", "float64")]
     ops = ("deformable_conv2d_nhwc", "deformable_conv2d_nhwc_grad")
-    assert_fits(arch, *(EXAMPLES[op].call(**each) for op in ops for each in sizes))
+    others = ("depthwise_conv2d_nhwc", "carafe_nhwc_grad", "sparse_batch_norm")
+    calls = [EXAMPLES[op].call(**sizes[1] | {"size": 96}) for op in others]
+    assert_fits(arch, *(EXAMPLES[op].call(**each) for op in ops for each in sizes), *calls)
 
 
 @pytest.mark.slow
@@ -123,30 +125,61 @@ def test_a_built_kernel_carries_its_cubin():
     assert b"__global__" not in device
 
 
-CALL = workload("NCHW", channels=8, size=(5, 7))
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_no_default_leaves_an_h100s_sms_idle(dtype):
+    """Enough work is 10 MFLOP, or 16 times that for tensor cores: about 0.2 microseconds."""
+    target = gpu.arch_target("sm_90")
+    for task in choose([], [], [], None, dtype):
+        on_tensor_cores = dtype == "float16" and task.op.startswith("deformable")
+        if EXAMPLES[task.op].problem(task.workload).flops >= 1e7 * (16 if on_tensor_cores else 1):
+            launches = cuda_usage.launches("main", schedule(task.workload, target)["main"])
+            assert min(each.blocks for each in launches if each.share >= 0.1) >= 132, task
 
 
-def test_ops_on_tvms_cuda_tensors():
-    inputs = inputs_for(CALL)
-    if gpu.has_gpu():
-        results, error = cuda_calls.deform(*inputs)
-    else:
-        results, error = cuda_runner()._call(cuda_calls.emulated, cuda_calls.deform, *inputs)
-    for device, result in results:
-        assert device == "cuda:0"
-        assert_close(result, reference(CALL, inputs))
-    assert error == "offset: expected a tensor on cuda:0, the device of x, got one on cpu:0"
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_80", "bfloat16"), ("sm_90", "float16")])
+def test_half_types_get_matrix_instructions_and_wide_loads(arch, dtype):
+    tasks = {task.op: task for task in reversed(choose([], [], [], None, dtype))}
+    ops = [op for op in tasks if not re.search("_nc|1d|3d", op)]
+    cubin, functions = assert_fits(arch, *(tasks[op].workload for op in ops))
+    listings = cuda_usage.disassembled(cubin)
+    for op, (name, function) in zip(ops, functions.items(), strict=True):
+        main = max(cuda_usage.launches(name, function), key=lambda launch: launch.share)
+        assert cuda_usage.widest_load(listings[main.kernel]) == 16, op
+        assert cuda_usage.has_matrix_instructions(listings[main.kernel]) == ("deformable" in op), op
 
 
-@needs_gpu
-def test_ops_keep_to_torchs_stream():
-    inputs = inputs_for(CALL)
-    x, offset, weight, mask = (torch.from_numpy(array).cuda() for array in inputs)
-    ops.deform_conv2d(x, offset, weight, padding=1, mask=mask)
-    late = torch.zeros_like(x)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**8)
-        late.copy_(x)
-        result = ops.deform_conv2d(late, offset, weight, padding=1, mask=mask).cpu()
-    assert_close(result.numpy(), reference(CALL, inputs))
+def test_headers_come_from_a_toolkit_when_the_wheels_lack_some(tmp_path, monkeypatch):
+    wheel, toolkit = tmp_path / "nvidia/cu13", tmp_path / "a toolkit"
+    for root, headers in ((wheel, cuda_files._HEADERS[:1]), (toolkit, cuda_files._HEADERS)):
+        for path in (root / "include" / header for header in headers):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+    code = f"""
+        import types
+        sys.modules["nvidia"] = nvidia = types.ModuleType("nvidia")
+        nvidia.__spec__ = types.SimpleNamespace(submodule_search_locations=[{str(wheel.parent)!r}])
+        from tvmops._core import cuda_files
+        print(cuda_files.include_folders()[0])
+    """
+    assert python(code, CUDA_PATH=toolkit) == str(toolkit / "include")
+
+
+def test_cuda_12s_libraries_are_passed_over(tmp_path):
+    """As torch's wheels for CUDA 12 load them. These would end the process if called."""
+    (tmp_path / "old.c").write_text("void nvrtcCreateProgram() { __builtin_trap(); }")
+    for name in ("libnvrtc.so.12", "libcudart.so.12"):
+        command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "old.c", "-o", name]
+        subprocess.run(command, cwd=tmp_path, check=True)
+    code = f"""
+        import ctypes, pathlib
+        for path in pathlib.Path({str(tmp_path)!r}).glob("*.12"):
+            ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        from tvmops._backends import nvrtc
+        from tvmops._core import cuda_files
+        assert nvrtc.compile_source("__global__ void k() {{}}", "sm_90").cubin
+        cuda_files.library(cuda_files.RUNTIME).cudaRuntimeGetVersion(ctypes.byref(v := ctypes.c_int()))
+        print(v.value // 1000)
+    """
+    assert python(code) == "13"

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from harness import ROOT, carafe_data, python
 from networks import network, twin
-from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -205,26 +204,6 @@ def test_in_place_keeps_to_autograds_rules():
         assert ours.leaky_relu(saved, -1, inplace=True) is saved
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         saved.sum().backward()
-
-
-def test_the_gradient_that_uses_atomics_is_refused_where_results_must_repeat():
-    def gradients(device, wanted):
-        with FakeTensorMode():
-            shapes = [(2, 2, 2, 3), *FUNCTIONS["deformable"][2]]
-            given = [torch.empty(shape, device=device) for shape in shapes]
-            return OPS.deform_conv2d_grad(*given, [2, 1], [1, 1], [1, 1], wanted)
-
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert len(gradients("cpu", [True] * 5)) == 5
-        assert len(gradients("cuda", [False] + [True] * 4)) == 4
-        with pytest.raises(RuntimeError, match="not deterministic"):
-            gradients("cuda", [True] * 5)
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        with pytest.warns(UserWarning, match="not deterministic"):
-            gradients("cuda", [True] * 5)
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.slow

@@ -80,17 +80,35 @@ def test_the_repeatable_input_gradient(layout, dtype):
     sample.check(run_all("cuda", call, sample.inputs))
 
 
-@pytest.mark.parametrize(
-    ("op", "sizes", "config"),
-    [
-        ("depthwise_conv2d_nhwc", {"channels": 16, "size": 9, "dtype": "float16"}, {"run": 4}),
-        ("depthwise_conv2d_nhwc_grad", {"channels": 16, "size": 9, "kernel": 11, "bias": True, "dtype": "bfloat16"}, {"run": 4}),
-        ("depthwise_conv2d_nchw_grad", {"channels": 3, "size": 45, "stride": 2, "padding": "same", "multiplier": 2}, {"run": 3}),
-        ("depthwise_conv3d_ndhwc_grad", {"channels": 4, "size": 7, "dilation": 2}, {"run": 2}),
-        ("carafe_nhwc_grad", {"channels": 48, "size": (3, 7), "groups": 2, "dtype": "float16"}, {"run": 4, "team": 2}),
-        ("carafe_nchw_grad", {"channels": 12, "size": (5, 3), "kernel": 9, "from_logits": True}, {"run": 2, "team": 32}),
-        ("sparse_batch_norm", {"channels": 72, "size": 700, "dtype": "float16"}, {"fan_in": 32}),
-    ],
-)  # fmt: skip
-def test_runs_teams_and_wide_vectors(op, sizes, config):
+# Sizes, then knobs.
+TILES = {
+    "deformable_conv2d_nhwc": ({"channels": 16, "size": 5, "bias": True}, {"splits": 3}),
+    "depthwise_conv2d_nhwc_grad": (
+        {"channels": 16, "size": 9, "kernel": 11, "bias": True, "dtype": "bfloat16"},
+        {"run": 4, "vector": 8},
+    ),
+    "depthwise_conv2d_nhwc": (
+        {"channels": 16, "size": 9, "dtype": "float16"},
+        {"run": 4, "vector": 8},
+    ),
+    "depthwise_conv2d_nchw_grad": (
+        {"channels": 3, "size": 45, "stride": 2, "padding": "same", "multiplier": 2},
+        {"run": 3},
+    ),
+    "depthwise_conv3d_ndhwc_grad": ({"channels": 4, "size": 7, "dilation": 2}, {"run": 2}),
+    "carafe_nhwc_grad": (
+        {"channels": 48, "size": (3, 7), "groups": 2, "dtype": "float16"},
+        {"run": 4, "team": 2},
+    ),
+    "carafe_nchw_grad": (
+        {"channels": 12, "size": (5, 3), "kernel": 9, "from_logits": True},
+        {"run": 2, "team": 32},
+    ),
+    "sparse_batch_norm": ({"channels": 72, "size": 700, "dtype": "float16"}, {"fan_in": 32}),
+}
+
+
+@pytest.mark.parametrize("op", TILES)
+def test_splits_runs_teams_and_wide_vectors(op):
+    sizes, config = TILES[op]
     check("cuda", EXAMPLES[op].call(**sizes), config)

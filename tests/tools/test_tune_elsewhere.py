@@ -1,16 +1,14 @@
 """Tuning for a device that is not here: through a tracker, in a packed check, or with no timing."""
 
 import json
-import os
+import re
 import subprocess
 import sys
-import tarfile
 import threading
 import time
 
-import psutil
 import pytest
-from harness import ROOT, python_command
+from elsewhere import OP, TINY, Cluster, run_packed
 from tvm.target import Target
 
 import tvmops
@@ -21,42 +19,7 @@ from tvmops.testing._examples import EXAMPLES
 from tvmops.tune import _pack
 from tvmops.tune.__main__ import main
 
-OP = "deformable_conv2d_nhwc"
-TINY = ["--op", OP, "--shape", "channels=8,size=6x7"]
 no_gpu = pytest.mark.skipif(gpu.has_gpu(), reason="there is a GPU")
-
-
-class Cluster:
-    """A real tracker and servers on the loopback address."""
-
-    def __init__(self):
-        self.processes = []
-        self.port = int(
-            self._start("tracker", "tracker.Tracker('127.0.0.1', 9300, 9900, silent=True)")
-        )
-        self.arguments = ["--rpc-tracker", f"127.0.0.1:{self.port}", "--rpc-key", "board"]
-
-    def add_server(self):
-        tracker = f"tracker_addr=('127.0.0.1', {self.port})"
-        self._start("server", f"server.Server('127.0.0.1', 9300, 9900, key='board', {tracker})")
-
-    def kill_last(self):
-        process = self.processes.pop()
-        for each in (*psutil.Process(process.pid).children(recursive=True), process):
-            each.kill()
-        process.communicate()
-
-    def _start(self, module, making):
-        code = f"from tvm.rpc import {module}\nit = {making}\nprint(it.port, flush=True)\ninput()"
-        self.processes.append(
-            subprocess.Popen(
-                python_command(code),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={**os.environ, "TVM_NUM_THREADS": "1"},
-            )
-        )
-        return self.processes[-1].stdout.readline()
 
 
 @pytest.fixture
@@ -100,34 +63,6 @@ def test_tuning_outlives_a_server_and_stops_cleanly_with_none(cluster, tmp_path,
     assert {record.outcome for record in records.read_log(log)[:-1]} == {Outcome.OK}
 
 
-def run_packed(tmp_path, *arguments, work=TINY):
-    """Unpacks and runs it where nothing but PyTorch's own needs can be imported."""
-    archive = tmp_path / "check.tar.gz"
-    assert main([*work, "--pack", str(archive), *arguments]) == 0
-    assert archive.stat().st_size < 64 * 2**20
-    with tarfile.open(archive) as tar:
-        tar.extractall(tmp_path, filter="data")
-    folder = tmp_path / "tvmops-check"
-    code = f"""if True:
-        import atexit, runpy, sys
-        absent = "tvm tvm_ffi_orcjit xgboost ml_dtypes platformdirs onnxruntime openvino"
-        sys.modules.update(dict.fromkeys(absent.split()))
-        sys.path.insert(0, {str(folder)!r})
-        import tvm_ffi, tvmops
-        print(tvm_ffi.__file__, tvmops.__file__, sep="\\n")
-        runpy.run_path({str(folder / "run.py")!r})
-    """
-    done = subprocess.run(
-        [sys.executable, "-c", code, "--out", "results"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert all(line.startswith(str(folder)) for line in done.stdout.splitlines()[:2]), done.stderr
-    assert str(ROOT).encode() not in (folder / "manifest.pickle").read_bytes()
-    return done
-
-
 @pytest.mark.slow
 def test_a_packed_check_tests_times_and_brings_records_back(kind, tmp_path, monkeypatch):
     if kind == "cuda" and not gpu.has_gpu():
@@ -153,9 +88,10 @@ def test_a_packed_check_tests_times_and_brings_records_back(kind, tmp_path, monk
 def test_check_reports_resources_and_writes_no_timing(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(records, "default_folder", lambda: tmp_path)
     arguments = ["--target", "cuda", "--check", "--arch", "sm_86", "--op", OP, "--row", "EDVR"]
-    assert main([*arguments, "--trials", "2"]) == 0
+    assert main([*arguments, "--trials", "1", "--dtype", "float16"]) == 0
     printed = capsys.readouterr().out
-    assert "registers  spill bytes  shared bytes  occupancy" in printed
+    assert "blocks/SMs  threads  registers  spill bytes  shared bytes  occupancy" in printed
+    assert re.search(r"strategy=tensor cores.*\n.*matrix  load bytes\n.* yes +16\n", printed)
     assert printed.count("  right  ") == 2
     assert " ms" not in printed
     assert list(tmp_path.iterdir()) == []

@@ -59,8 +59,8 @@ class Backend(abc.ABC):
         """To build for, without the device at hand."""
         raise ValueError("--arch: expected --target cuda with --check or --pack")
 
-    def resources(self, module: tvm.IRModule, target: Target) -> dict[str, str]:
-        """What its most demanding kernel uses, by heading."""
+    def resources(self, module: tvm.IRModule, target: Target) -> list[dict[str, str]]:
+        """What each of its main kernels uses, by heading."""
         raise NotImplementedError(f"--check: expected --target cuda, got {self.kind!r}")
 
     def runtime_paths(self) -> list[Path]:

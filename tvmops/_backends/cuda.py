@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from tvm.target import Target
 
-from tvmops._backends import nvrtc
+from tvmops._backends import cuda_usage, nvrtc
 from tvmops._backends.backend import Backend
 from tvmops._core import cuda_files, environment
 from tvmops._core.memory_file import object_code
@@ -71,18 +71,10 @@ class CudaBackend(Backend):
             parts.append(_device_code(library, source, cubin))
         return tuple(map(object_code, parts))
 
-    def resources(self, module: tvm.IRModule, target: Target) -> dict[str, str]:
+    def resources(self, module: tvm.IRModule, target: Target) -> list[dict[str, str]]:
         source = self.generate(module, target).imports[0].inspect_source()
-        kernels = nvrtc.compile_source(source, str(target.attrs["arch"])).resources
-        used = max(kernels, key=lambda k: (k.spill_bytes, k.shared_bytes, k.registers))
-        occupancy = chip.gpu_of(target).occupancy(used.threads, used.registers, used.shared_bytes)
-        return {
-            "threads": str(used.threads),
-            "registers": str(used.registers),
-            "spill bytes": str(used.spill_bytes),
-            "shared bytes": str(used.shared_bytes),
-            "occupancy": f"{occupancy:.0%}",
-        }
+        compiled = nvrtc.compile_source(source, str(target.attrs["arch"]))
+        return cuda_usage.table(module["main"], compiled, chip.gpu_of(target))
 
 
 def _device_code(library: tvm_ffi.Module, source: str, cubin: bytes) -> tvm_ffi.Module:

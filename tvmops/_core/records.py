@@ -145,9 +145,14 @@ def prepare_to_append(path: Path) -> None:
             raise OSError(f"{path}: expected a log in UTF-8 to add to, got {encoding.upper()}")
 
 
+def log_for(path: Path, target: str) -> Path:
+    """The stand-in's records go beside the log, under a name that no search for logs finds."""
+    return path.with_name(f"{path.name}.stand-in") if STAND_IN in target else path
+
+
 def append(path: Path, record: Record) -> None:
     """Adds a record with one write, and returns once it is on disk."""
-    with path.open("a+b") as log:
+    with log_for(path, record.target).open("a+b") as log:
         # A line torn by an earlier kill must not swallow this one.
         log.seek(max(0, log.tell() - 1))
         torn = log.read(1) not in (b"", b"\n")

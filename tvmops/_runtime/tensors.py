@@ -15,7 +15,7 @@ _DLTensor, _BYTE_OFFSET = ctypes.c_uint64 * 6, 5
 
 
 def empty_tensor(shape: Sequence[int], dtype: str, device: tvm_ffi.Device) -> tvm_ffi.Tensor:
-    """TVM checks the strides of a tensor of no elements too, and other libraries leave those open."""
+    """TVM checks an empty tensor's strides too, and other libraries leave those open."""
     allocate = tvm_ffi.get_global_func("runtime.TVMTensorAllocWithScope")
     return allocate(tvm_ffi.Shape(tuple(shape)), tvm_ffi.dtype(str(dtype)), device, None)
 

@@ -8,11 +8,13 @@ import importlib.util
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tvmops._backends import BACKENDS
 from tvmops._core import cli
+from tvmops._core.checks import FLOAT_TYPES
 from tvmops._tools.suites import SUITES
 from tvmops.bench import _report as report
 from tvmops.bench._models import MODELS
@@ -29,6 +31,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--suite", action="append", choices=SUITES, help="may be repeated (default: all)")
     add("--models", action="store_true", help="whole models instead, on the CPU")
     add("--row", metavar="TEXT", help="only the rows whose label holds TEXT")
+    add(
+        "--dtype", default="float32", choices=FLOAT_TYPES,
+        help="(default: float32). In another type, only torch's peers take part",
+    )  # fmt: skip
     add("--rounds", type=cli.positive_int, default=5, help="rounds for each contender (default: 5)")
     add("--round-time", type=cli.seconds, default=0.1, metavar="TIME", help="(default: 0.1s)")
     add("--no-peers", action="store_true", help="act as if no peer were installed")
@@ -56,7 +62,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         _choose_models(parser, options)
         return options
     names = dict.fromkeys(options.suite or SUITES)
-    options.rows = {name: cli.matching(SUITES[name].rows, options.row) for name in names}
+    options.rows = {
+        name: [
+            replace(row, sizes={**row.sizes, "dtype": options.dtype})
+            for row in cli.matching(SUITES[name].rows, options.row)
+        ]
+        for name in names
+    }
     if not any(options.rows.values()):
         labels = [row.label for name in names for row in SUITES[name].rows]
         parser.error(f"--row: expected part of one of {labels}, got {options.row!r}")
@@ -66,6 +78,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def _choose_models(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     if options.suite or options.chart or options.no_peers or not BACKENDS[options.target].is_host:
         parser.error("--models: expected no --suite, --chart, --no-peers or --target cuda")
+    if options.dtype != "float32":
+        parser.error(f"--models: expected no --dtype, got {options.dtype}")
     if not (matching := cli.matching(MODELS, options.row)):
         labels = [model.label for model in MODELS]
         parser.error(f"--row: expected part of one of {labels}, got {options.row!r}")
@@ -82,11 +96,12 @@ def _choose_models(parser: argparse.ArgumentParser, options: argparse.Namespace)
 def _measure(options: argparse.Namespace) -> dict[str, Any]:
     device = BACKENDS[options.target].device
     chosen = {
-        name: entrants(SUITES[name], device, peers=not options.no_peers)
+        name: entrants(SUITES[name], device, not options.no_peers, options.dtype)
         for name, rows in options.rows.items()
         if rows
     }
     machine = report.machine([c for contenders in chosen.values() for c in contenders], device)
+    machine["dtype"] = options.dtype
     print(", ".join(f"{key}: {value}" for key, value in machine.items() if key != "versions"))
     print(", ".join(f"{package} {version}" for package, version in machine["versions"].items()))
     suites = {}

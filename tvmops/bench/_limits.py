@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import tvm
 from tvm import s_tir, te
 
+from tvmops._core.records import STAND_IN
 from tvmops._core.timing import time_calls, wait_until_idle
 from tvmops._tools.suites._worker import GPU_BURST, finishing
 from tvmops.schedule.llvm._chip import cpu_of, host_target
@@ -62,12 +64,15 @@ def copy_rate(total_bytes: int) -> float:
 
 
 @functools.cache
-def torch_rates(device: str, side: int = 4096) -> tuple[float, float]:
-    """A GPU's FLOP/s and bytes a second, from PyTorch's float32 matrix product and copy."""
+def torch_rates(device: str, side: int = 4096, dtype: str = "float32") -> tuple[float, float]:
+    """A GPU's FLOP/s and bytes a second, from PyTorch's matrix product and copy."""
     import torch
 
+    if device != "cpu" and torch.cuda.get_device_name() == STAND_IN:  # it runs no kernel of torch's
+        return math.inf, math.inf
     torch.backends.cuda.matmul.allow_tf32 = False
     square, flat = torch.rand(side, side, device=device), torch.rand(2, 8 * side**2, device=device)
+    square = square.to(getattr(torch, dtype))
     burst = 1 if device == "cpu" else GPU_BURST
     product, copy = (
         min(time_calls(finishing(call, device, burst), _SECONDS, least=3)) / burst
@@ -76,8 +81,12 @@ def torch_rates(device: str, side: int = 4096) -> tuple[float, float]:
     return 2 * side**3 / product, flat.nbytes / copy
 
 
-def limit_seconds(flops: int, total_bytes: int, device: str) -> float:
-    peak, rate = (fma_peak(), copy_rate(total_bytes)) if device == "cpu" else torch_rates(device)
+def limit_seconds(flops: int, total_bytes: int, device: str, dtype: str) -> float:
+    peak, rate = (
+        (fma_peak(), copy_rate(total_bytes))
+        if device == "cpu"
+        else torch_rates(device, dtype=dtype)
+    )
     return max(flops / peak, total_bytes / rate)
 
 

@@ -32,7 +32,9 @@ class RowResult:
     errors: dict[str, str] = field(default_factory=dict)
 
 
-def entrants(suite: Suite, device: str, peers: bool = True) -> list[Contender]:
+def entrants(
+    suite: Suite, device: str, peers: bool = True, dtype: str = "float32"
+) -> list[Contender]:
     """The contenders that can run here; stand-ins only where no peer can."""
     present = [
         contender
@@ -40,6 +42,7 @@ def entrants(suite: Suite, device: str, peers: bool = True) -> list[Contender]:
         if device in contender.devices
         and all(importlib.util.find_spec(package) for package in contender.packages)
         and (peers or not contender.packages)
+        and (dtype == "float32" or contender.role == "ours" or "torch" in contender.packages)
     ]
     has_peer = any(contender.role == "peer" for contender in present)
     return [contender for contender in present if not (has_peer and contender.role == "stand-in")]
@@ -110,7 +113,7 @@ def _prepare(
         forward = EXAMPLES[suite.forward.channels_last]
         result.flops += _useful_flops(forward.problem(forward.call(**row.sizes)))
         moved += sum(array.nbytes for array in arrays[False])  # its result is as large as `grad`
-    result.limit = _limits.limit_seconds(result.flops, moved, device)
+    result.limit = _limits.limit_seconds(result.flops, moved, device, str(found[0].dtype))
 
     timed = []
     for contender in contenders:

@@ -49,7 +49,8 @@ def _measurer(options: argparse.Namespace, target: Target) -> Measurer:
 def _tune(
     options: argparse.Namespace, tasks: list[Task], measurer: Measurer, log: Path
 ) -> list[Verdict]:
-    logged = records.read_log(log, EXAMPLES)
+    written = records.log_for(log, str(measurer.target))
+    logged = records.read_log(written, EXAMPLES) if written.exists() else []
     trials = options.trials or (None if options.time else TRIALS)
     end = options.time and time.monotonic() + options.time
     verdicts = []
@@ -96,7 +97,10 @@ def _run(options: argparse.Namespace, tasks: list[Task], target: Target) -> bool
             "Searching at random: install xgboost or xgboost-cpu to rank trials.", file=sys.stderr
         )
     print(f"Tuning {len(tasks)} workloads for {measurer.target}", file=sys.stderr)
-    print(f"Each trial goes to {log}; if this stops, the same command resumes.", file=sys.stderr)
+    written = records.log_for(log, str(measurer.target))
+    print(
+        f"Each trial goes to {written}; if this stops, the same command resumes.", file=sys.stderr
+    )
     verdicts = _tune(options, tasks, measurer, log)
     for verdict in verdicts:
         if options.best and verdict.best:
@@ -114,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     try:
         target = named_target(options)
-        tasks = choose(options.op, options.suite, options.shape, options.row)
+        tasks = choose(options.op, options.suite, options.shape, options.row, options.dtype)
     except ValueError as error:
         parser.error(str(error))
     try:

@@ -20,7 +20,7 @@ _SMALL_SIDES = (7, 5, 3)
 
 
 def check(tasks: Sequence[Task], target: Target, candidates: int, seed: int) -> bool:
-    """Prints a line for each candidate, defaults first. Returns whether all are right."""
+    """Prints a table for each candidate, defaults first. Returns whether all are right."""
     print(f"Compiled for {target.attrs['arch']} at full size, and run on the CPU at a small one.")
     right = True
     with CudaRunner() as runner:
@@ -32,16 +32,16 @@ def check(tasks: Sequence[Task], target: Target, candidates: int, seed: int) -> 
                 others = (c for c in space.shuffled(random.Random(seed)) if c != default)
                 configs += [default, *itertools.islice(others, candidates - 1)]
             print(f"\n{task.op} {task.label}")
-            print("  result  threads  registers  spill bytes  shared bytes  occupancy  knobs")
             for config in configs:
                 knobs = " ".join(f"{knob}={value}" for knob, value in config.items())
                 try:
-                    used = backend_of(target).resources(
-                        lower(task.workload, target, config), target
-                    )
-                    usage = "  ".join(value.rjust(len(heading)) for heading, value in used.items())
+                    module = lower(task.workload, target, config)
+                    kernels = backend_of(target).resources(module, target)
                     _run_small(runner, task, target, config)
-                    print(f"  right   {usage}  {knobs}", flush=True)
+                    print(f"  right   {knobs}", "    " + "  ".join(kernels[0]), sep="\n")
+                    for used in kernels:
+                        cells = (value.rjust(len(heading)) for heading, value in used.items())
+                        print("    " + "  ".join(cells), flush=True)
                 except (AssertionError, RuntimeError, ValueError) as error:
                     right = False
                     print(f"  FAILED  {knobs}\n{error}", flush=True)

@@ -10,6 +10,7 @@ from tvm.target import Target
 
 from tvmops._backends import BACKENDS, as_target, backend_of, fastest_target
 from tvmops._core import cli
+from tvmops._core.checks import FLOAT_TYPES
 from tvmops._tools.suites import SUITES
 from tvmops.testing._examples import EXAMPLES
 
@@ -60,6 +61,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--suite", action="append", default=[], choices=SUITES)
     add("--row", metavar="TEXT", help="only the suites' rows whose label holds TEXT")
     add("--shape", action="append", default=[], help="such as channels=64,size=56x56,stride=2")
+    add("--dtype", choices=FLOAT_TYPES, help="of every workload (default: float32)")
     add = parser.add_argument_group("how long").add_argument
     add(
         "--trials", type=cli.positive_int, metavar="N",
@@ -92,6 +94,8 @@ def named_target(options: argparse.Namespace) -> Target:
         raise ValueError(
             "--pack and --check time nothing here: expected no --log, --best or --time"
         )
+    if options.pack and options.dtype == "bfloat16":
+        raise ValueError("--dtype: expected a type that NumPy has with --pack, got bfloat16")
     if options.arch and not (elsewhere and options.target in BACKENDS):
         raise ValueError("--arch: expected --target cuda with --check or --pack")
     if options.check and (options.target not in BACKENDS or BACKENDS[options.target].is_host):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,11 @@ class Task:
 
 
 def choose(
-    ops: Sequence[str], suites: Sequence[str], shapes: Sequence[str], row: str | None
+    ops: Sequence[str],
+    suites: Sequence[str],
+    shapes: Sequence[str],
+    row: str | None,
+    dtype: str | None = None,
 ) -> list[Task]:
     """Each choice narrows the work; `shapes` take the place of the suites' rows."""
     if shapes and not (ops or suites):
@@ -53,5 +57,6 @@ def choose(
         raise ValueError("expected --op, --suite and --row to have a workload in common, got none")
     unique: dict[str, Task] = {}
     for task in tasks:  # a training suite may repeat its forward suite's
+        task = replace(task, sizes={**task.sizes, "dtype": dtype}) if dtype else task
         unique.setdefault(repr(task.workload), task)
     return list(unique.values())

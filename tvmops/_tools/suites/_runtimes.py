@@ -114,7 +114,7 @@ def torch_runs(
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     given = [*arrays, *([] if grad is None else [grad])]
-    plain = [torch.from_numpy(array).to(device, copy=True) for array in given]
+    plain = [_to_torch(array).to(device, copy=True) for array in given]
     last = [t.contiguous(memory_format=formats.get(t.ndim, torch.contiguous_format)) for t in plain]
 
     def run(tensors: list[Any]) -> Run:
@@ -136,13 +136,21 @@ def on_device(arrays: Sequence[Array], device: str) -> list[Any]:
     """NumPy arrays for the CPU, torch tensors for a GPU."""
     if device == "cpu":
         return list(arrays)
+    return [_to_torch(array).to(device) for array in arrays]
+
+
+def _to_torch(array: Array) -> Any:
+    """By its bits, as torch does not know NumPy's bfloat16."""
     import torch
 
-    return [torch.from_numpy(array).to(device) for array in arrays]
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, str(array.dtype)))
 
 
 def to_numpy(value: Any) -> Array:
-    return value if isinstance(value, np.ndarray) else value.cpu().numpy()
+    if isinstance(value, np.ndarray):
+        return value
+    bits = getattr(sys.modules["torch"], f"int{8 * value.element_size()}")
+    return value.detach().cpu().view(bits).numpy().view(str(value.dtype).removeprefix("torch."))
 
 
 def all_to_numpy(values: Iterable[Any]) -> tuple[Array, ...]:

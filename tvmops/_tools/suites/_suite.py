@@ -33,6 +33,7 @@ class Run:
     result: Callable[[Any], Any] = lambda value: value
     expected: list[Array] | None = None
     """Given by a contender that can only compute something close to the workload."""
+    checked: bool = True
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from tvmops.testing._arrays import Array, assert_close
 
 # Peers round coordinates and order their sums in their own ways.
 _PEER_TOLERANCE = 1e-3
+# Some also keep their sums in 16 bits.
+_HALF_PEER_TOLERANCE = 5e-2
 # Launches between waits, so that a GPU stays busy as it does in a model.
 GPU_BURST = 10
 
@@ -37,11 +39,11 @@ def prepare(
         start = time.perf_counter()
         value = run.call()
         elapsed.append(time.perf_counter() - start)
-        if contender.role != "scale":
-            tolerance = None if contender.role == "ours" else _PEER_TOLERANCE
+        if contender.role != "scale" and run.checked:
             right = expected if run.expected is None else run.expected
             for found, wanted in zip(results(run.result(value)), right, strict=True):
-                assert_close(found, wanted, tolerance)
+                of_peers = _PEER_TOLERANCE if wanted.itemsize > 2 else _HALF_PEER_TOLERANCE
+                assert_close(found, wanted, None if contender.role == "ours" else of_peers)
         calls.append(run.call)
     wait_until_idle(60)  # a second size sets off a compile in the background
     return min(elapsed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -120,8 +121,15 @@ def _torchvision(
     def call(x: Any, offset: Any, weight: Any, mask: Any) -> Any:
         return deform_conv2d(x, offset, weight, None, stride, padding[:2], dilation, mask)
 
-    # It makes channels-last tensors contiguous first.
-    return torch_runs(call, arrays, device, grad)[:1]
+    def run(dtype: str) -> Run:
+        """It makes channels-last tensors contiguous first."""
+        own = None if grad is None else grad.astype(dtype)
+        return torch_runs(call, [array.astype(dtype) for array in arrays], device, own)[0]
+
+    if arrays[0].itemsize > 2:
+        return [run(str(arrays[0].dtype))]
+    # It has no bfloat16. In float16 it rounds coordinates too, and its result is far from right.
+    return [run("float32"), replace(run("float16"), checked=False)]
 
 
 def _dense(

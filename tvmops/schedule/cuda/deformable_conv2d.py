@@ -3,7 +3,8 @@
 A block of threads owns a tile of output pixels and channels. For each tap it puts the corners and
 their weights in shared memory. Then, a few channels at a time, it samples the columns straight
 into shared memory, stages the packed weights beside them, and each thread adds the product to sums
-in its registers. No column reaches global memory.
+in its registers. No column reaches global memory. A layer with too few tiles for the GPU also
+splits its reduction.
 
 Samples are vector loads along channels, so an NCHW input is copied to channels last first. The
 threads of a warp run along the output's last axis, so that its stores coalesce in either layout.
@@ -19,7 +20,6 @@ from dataclasses import dataclass
 from tvm import te, tirx
 
 from tvmops._core.types import Expr
-from tvmops.compute._problem import arrange
 from tvmops.compute.deformable_conv2d import Deformable
 from tvmops.schedule._choice.knobs import Config
 from tvmops.schedule._choice.strategy import Strategy
@@ -29,6 +29,7 @@ from tvmops.schedule._shared.deformable import require_exact_coordinates
 from tvmops.schedule.cuda import deformable_conv2d_wmma as wmma
 from tvmops.schedule.cuda._chip import Gpu
 from tvmops.schedule.cuda._nests.nest import GpuNest
+from tvmops.schedule.cuda._nests.results import SplitOutput
 from tvmops.schedule.cuda._nests.sampling import channels_last, pixel_of, sample_at
 from tvmops.schedule.cuda._sizes.deformable import Tiling, default, space
 
@@ -73,30 +74,23 @@ class _Kernel:
     def emit(self) -> None:
         nest, problem, sizes, product = self.nest, self.problem, self.sizes, self.product
         blocks = (ceil_div(self.pixels.count, sizes.tile), problem.groups, sizes.output_tiles)
-        for (t, g, u), thread in nest.launch(
-            sizes.threads, *blocks, min_blocks_per_sm=sizes.min_blocks_per_sm
+        whole = problem.layout == "NHWC" and problem.group_outputs % product.lanes == 0
+        lanes = product.lanes if whole else 1
+        out = SplitOutput(nest, problem, sizes.splits, lanes)
+        for (t, g, u, split), thread in nest.launch(
+            sizes.threads, *blocks, sizes.splits, min_blocks_per_sm=sizes.min_blocks_per_sm
         ):
-            sums = self._sums(thread, t, g, u)
-            lanes = (
-                product.lanes
-                if problem.layout == "NHWC" and problem.group_outputs % product.lanes == 0
-                else 1
-            )
+            sums = self._sums(thread, t, g, u, split)
             for i in nest.unrolled(sizes.thread_pixels):
                 row = t * sizes.tile + product.row(thread, i)
-                n, y, x = self.pixels(row)
                 for j, _ in nest.runs(sizes.thread_outputs, lanes, sizes.thread_outputs):
                     o = u * sizes.tile_outputs + product.column(thread, j)
                     with nest.when(tirx.all(row < self.pixels.count, o < problem.group_outputs)):
-                        for lane in nest.vectorized(lanes):
-                            c, value = g * problem.group_outputs + o + lane, sums(i, j + lane)
-                            if nest.has("bias"):
-                                value += cast(nest.read("bias")(c), self.dtype)
-                            nest.store(
-                                nest.result(), arrange(problem.layout, N=n, C=c, H=y, W=x), value
-                            )
+                        first = g * problem.group_outputs + o
+                        out.store(split, row, first, lambda lane: sums(i, j + lane))
+        out.finish()
 
-    def _sums(self, thread: Expr, t: Expr, g: Expr, u: Expr) -> Memory:
+    def _sums(self, thread: Expr, t: Expr, g: Expr, u: Expr, split: Expr) -> Memory:
         nest, problem, sizes = self.nest, self.problem, self.sizes
         shape = (sizes.step_taps, sizes.tile, 4)
         pixels, weights = (
@@ -105,7 +99,8 @@ class _Kernel:
         together = functools.partial(nest.cooperative_fetch, thread, sizes.threads)
 
         def steps() -> Iterator[tuple[Expr, Expr, Expr]]:
-            for segment in nest.loop(sizes.segments):
+            own = sizes.segments // sizes.splits
+            for segment in (split * own + i for i in nest.loop(own)):
                 channel = g * problem.group_inputs + sizes.first_channel(segment)
                 for k, p in together(*shape[:2]):
                     # Pixels past the last repeat it; their results go unused.

@@ -1,6 +1,6 @@
 """Deformable convolution's gradients on a GPU: two implicit matrix products.
 
-In the first, a block owns a tile of output pixels at one tap and offset group. It multiplies the
+In the first, a block owns a tile of output pixels at one tap and a few channels. It multiplies the
 output's gradient by the weights, so that the columns' gradient lands in registers. From there each
 thread scatters it to the input's gradient, with the only atomics in this package, and takes its
 dots with the corners. A warp's shuffles add those up for the gradients of the offsets and masks.
@@ -31,13 +31,9 @@ from tvmops.schedule.cuda import deformable_conv2d_grad_wmma as wmma
 from tvmops.schedule.cuda._chip import MAX_SHARED_BYTES, Gpu
 from tvmops.schedule.cuda._nests.nest import GpuNest
 from tvmops.schedule.cuda._nests.product import TiledProduct
-from tvmops.schedule.cuda._nests.sampling import (
-    InputGradient,
-    emit_gradients,
-    sample_at,
-    store_coordinates,
-)
-from tvmops.schedule.cuda._sizes.deformable import channel_run
+from tvmops.schedule.cuda._nests.results import CoordinateGradients, InputGradient, emit_gradients
+from tvmops.schedule.cuda._nests.sampling import sample_at
+from tvmops.schedule.cuda._sizes.deformable import channel_run, pixel_count
 
 
 def _product_of(config: Config) -> TiledProduct:
@@ -66,15 +62,23 @@ def _space(gradient: Gradient[Deformable], gpu: Gpu) -> Space:
 
 
 def _default(gradient: Gradient[Deformable], gpu: Gpu) -> Config:
-    run = 1 << (channel_run(gradient.forward) - 1).bit_length()
+    """A tile of up to 64 by 64, made smaller until there are blocks for every SM."""
+    problem = gradient.forward
+    run = 1 << (channel_run(problem) - 1).bit_length()
     threads = min(16, max(1, run // 4))
-    return {
+    config = {
         "row_threads": 16 if threads > 4 else 32,
         "channel_threads": threads,
-        "thread_rows": 2 if threads <= 4 or gradient.forward.accumulator == "float64" else 4,
+        "thread_rows": 2 if threads <= 4 or problem.accumulator == "float64" else 4,
         "thread_channels": min(4, run),
         "step": 16,
     }
+    for knob in ("thread_rows", "thread_channels") * 2:
+        product = _product_of(config)
+        columns = problem.taps * ceil_div(problem.channels, product.columns)
+        if ceil_div(pixel_count(problem), product.rows) * columns < gpu.sms:
+            config[knob] = max(1, config[knob] // 2)
+    return config
 
 
 @dataclass
@@ -139,61 +143,47 @@ class _Kernels:
     def sample_grads(self, data_grad: InputGradient | None) -> None:
         nest, problem, run = self.nest, self.problem, channel_run(self.problem)
         tiles = at_least(ceil_div(self.pixels.count, self.tile_rows), 1)
-        wants_coordinates = self.gradient.wants("offset", "mask")
-        for (t, group, tap), thread in nest.launch(
-            self.threads,
-            tiles,
-            problem.offset_groups,
-            problem.taps,
-            min_blocks_per_sm=self.min_blocks_per_sm,
+        parts = nest.jobs(problem.offset_channels // run, ceil_div(run, self.tile_channels))
+        wanted = self.gradient.wants("offset", "mask")
+        coordinates = CoordinateGradients(nest, problem, parts.count if wanted else 1)
+        blocks = (tiles, problem.offset_groups, problem.taps, parts.count)
+        for (t, group, tap, part), thread in nest.launch(
+            self.threads, *blocks, min_blocks_per_sm=self.min_blocks_per_sm
         ):
             first, count = t * self.tile_rows, self.pixels.count - t * self.tile_rows
-            found = nest.local(self.dtype, self.thread_rows, 3)
-            own = thread % self.channel_threads
-            for chunk_index, piece in nest.grid(
-                problem.offset_channels // run, ceil_div(run, self.tile_channels)
-            ):
-                channel = (
-                    group * problem.offset_channels + chunk_index * run + piece * self.tile_channels
-                )
-                width = run - piece * self.tile_channels
-                output = channel // problem.group_inputs * problem.group_outputs
+            (chunk, piece), own = parts(part), thread % self.channel_threads
+            channel = group * problem.offset_channels + chunk * run + piece * self.tile_channels
+            width = run - piece * self.tile_channels
+            output = channel // problem.group_inputs * problem.group_outputs
 
-                def grad(row: Expr, o: Expr) -> Expr:
-                    return self._read("grad", *self.pixels(first + row), output + o)
+            def grad(row: Expr, o: Expr) -> Expr:
+                return self._read("grad", *self.pixels(first + row), output + o)
 
-                def weight(c: Expr, o: Expr) -> Expr:
-                    index = problem.weight_index(
-                        output + o, channel % problem.group_inputs + c, tap
+            def weight(c: Expr, o: Expr) -> Expr:
+                index = problem.weight_index(output + o, channel % problem.group_inputs + c, tap)
+                return cast(nest.read("kernel")(*index), self.dtype)
+
+            order = (problem.layout == "NHWC", problem.kernel_layout == "HWIO")
+            sums = self._product(
+                thread, problem.group_outputs, (count, width), (grad, weight), order
+            )
+            # Rolled loops, as TVM takes long over a copy of this for each register.
+            for i in nest.loop(self.thread_rows):
+                row, found = self.product.row(thread, i), nest.local(self.dtype, 3)
+                with nest.when(row < count):
+                    totals = [nest.let(pick(i, each)) for each in zip(*sums, strict=True)]
+                    pixel = self.pixels(first + row)
+                    sample = sample_at(nest, problem, pixel, group, tap, True)
+                    dots = self._visit(
+                        (pixel, tap, channel + own, width - own), sample, totals, data_grad
                     )
-                    return cast(nest.read("kernel")(*index), self.dtype)
-
-                order = (problem.layout == "NHWC", problem.kernel_layout == "HWIO")
-                sums = self._product(
-                    thread, problem.group_outputs, (count, width), (grad, weight), order
-                )
-                # Rolled loops, as TVM takes long over a copy of this for each register.
-                for i in nest.loop(self.thread_rows):
-                    row = self.product.row(thread, i)
-                    totals = [pick(i, each) for each in zip(*sums, strict=True)]
-                    with nest.when(row < count):
-                        pixel = self.pixels(first + row)
-                        sample = sample_at(nest, problem, pixel, group, tap, True)
-                        where = (pixel, tap, channel + own, width - own)
-                        dots = self._visit(where, sample, list(map(nest.let, totals)), data_grad)
-                        for k, value in enumerate(coordinate_gradients(*sample, dots)):
-                            value = nest.let(value)
-                            for j in range(self.thread_rows):
-                                nest.add(
-                                    found, [j, k], tirx.Select(i == j, value, zeros(self.dtype))
-                                )
-            if not wants_coordinates:
-                continue
-            nest.sum_over_lanes(found, self.channel_threads, threads=self.threads)
-            for i, row in enumerate(self._rows(thread)):
-                with nest.when(tirx.all(row < count, own == 0)):
-                    place = (self.pixels(first + row), group * problem.taps + tap)
-                    store_coordinates(nest, problem, *place, [found(i, k) for k in range(3)])
+                    for k, value in enumerate(coordinate_gradients(*sample, dots)):
+                        nest.store(found, [k], value)
+                if wanted:
+                    nest.sum_over_lanes(found, self.channel_threads, threads=self.threads)
+                    with nest.when(tirx.all(row < count, own == 0)):
+                        coordinates.store(part, first + row, group * problem.taps + tap, found)
+        coordinates.finish()
 
     def _visit(
         self, where: Expr, sample: Expr, grads: list[Expr], data_grad: InputGradient | None
@@ -220,7 +210,7 @@ class _Kernels:
         blocks = (problem.groups, problem.taps, *tiles)
         wanted = ceil_div(4 * nest.chip.sms, math.prod(blocks))
         if is_static(pixels.count):
-            wanted = min(wanted, pixels.count // (4 * self.step))
+            wanted = min(wanted, pixels.count // self.step)
         splits = 1 << (max(wanted, 1) - 1).bit_length()
         length = nest.extent("length", ceil_div(pixels.count, splits))
         partial = nest.scratch(

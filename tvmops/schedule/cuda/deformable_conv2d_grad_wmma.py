@@ -24,18 +24,16 @@ from tvmops.schedule._ir.indexing import at_least, ceil_div, round_up
 from tvmops.schedule.cuda._chip import Gpu
 from tvmops.schedule.cuda._nests.matrices import LANES, Copied
 from tvmops.schedule.cuda._nests.nest import GpuNest
+from tvmops.schedule.cuda._nests.results import CoordinateGradients, InputGradient, emit_gradients
 from tvmops.schedule.cuda._nests.sampling import (
-    InputGradient,
     Sampled,
     channels_last,
-    emit_gradients,
     pixel_of,
     sample_at,
-    store_coordinates,
     tap_and_channel,
 )
 from tvmops.schedule.cuda._sizes import deformable_wmma as sizes
-from tvmops.schedule.cuda._sizes.deformable import channel_run
+from tvmops.schedule.cuda._sizes.deformable import channel_run, pixel_count
 from tvmops.schedule.cuda.deformable_conv2d_wmma import weight_or_zero
 
 
@@ -74,9 +72,7 @@ class _Kernels:
         span = math.gcd(channel_run(problem), product.columns)
         team, spans = span // LANES, problem.offset_channels // span
         wants_coordinates = self.gradient.wants("offset", "mask")
-        slots = problem.offset_groups * problem.taps
-        if wants_coordinates and spans > 1:
-            partial = nest.scratch("partial", "float32", spans, 3, pixels.count, slots)
+        coordinates = CoordinateGradients(nest, problem, spans if wants_coordinates else 1)
 
         tiles = (at_least(ceil_div(pixels.count, product.rows), 1), problem.groups)
         for (t, g, u), thread in nest.launch(
@@ -97,10 +93,8 @@ class _Kernels:
                 exists = tirx.all(row < pixels.count, left + start < self.entries)
                 tap, channel = tap_and_channel(problem, g, left + start)
                 tap, channel = nest.hidden(tap), nest.hidden(channel // span) * span
-                pixel, group = (
-                    list(map(nest.hidden, pixels(row))),
-                    channel // problem.offset_channels,
-                )
+                pixel = list(map(nest.hidden, pixels(row)))
+                group = channel // problem.offset_channels
                 found = nest.local("float32", 3)
                 with nest.when(exists):
                     sample = sample_at(nest, problem, pixel, group, tap, True)
@@ -127,16 +121,8 @@ class _Kernels:
                 nest.sum_over_lanes(found, team)
                 slot = group * problem.taps + tap
                 with nest.when(tirx.all(exists, member == 0)):
-                    if spans == 1:
-                        store_coordinates(nest, problem, pixel, slot, [found(j) for j in range(3)])
-                    for j in range(3) if spans > 1 else ():
-                        nest.store(partial, [channel // span % spans, j, row, slot], found(j))
-
-        if wants_coordinates and spans > 1:
-            read = nest.folded(partial)
-            for row, slot in nest.each(pixels.count, slots):
-                totals = [read(j, row, slot) for j in range(3)]
-                store_coordinates(nest, problem, pixels(row), slot, totals)
+                    coordinates.store(channel // span % spans, row, slot, found)
+        coordinates.finish()
 
     def _dots(
         self, n: Expr, corners: list[Corner], channel: Expr, grad: Callable[[Expr], Expr]
@@ -156,7 +142,7 @@ class _Kernels:
         product = sizes.product_of(self.config, across_depth=True)
         tiles = (ceil_div(self.entries, product.rows), ceil_div(self.outputs, product.columns))
         wanted = ceil_div(2 * nest.chip.sms, problem.groups * math.prod(tiles))
-        splits = max(1, min(wanted, sizes.pixel_count(problem) // (2 * product.depth)))
+        splits = max(1, min(wanted, pixel_count(problem) // (2 * product.depth)))
         steps = nest.extent("steps", ceil_div(pixels.count, splits * product.depth))
         partial = nest.scratch(
             "partial", "float32", splits, problem.groups, self.entries, self.outputs

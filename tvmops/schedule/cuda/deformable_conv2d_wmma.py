@@ -7,12 +7,9 @@ A layer with too few tiles for the GPU also splits its reduction, and adds the p
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from tvm import tirx
 
 from tvmops._core.types import Expr
-from tvmops.compute._problem import arrange
 from tvmops.compute.deformable_conv2d import Deformable
 from tvmops.schedule._choice.knobs import Config
 from tvmops.schedule._choice.strategy import Strategy
@@ -22,6 +19,7 @@ from tvmops.schedule._shared.deformable import require_exact_coordinates
 from tvmops.schedule.cuda._chip import Gpu
 from tvmops.schedule.cuda._nests.matrices import LANES, Copied
 from tvmops.schedule.cuda._nests.nest import GpuNest
+from tvmops.schedule.cuda._nests.results import SplitOutput
 from tvmops.schedule.cuda._nests.sampling import Sampled, channels_last
 from tvmops.schedule.cuda._sizes import deformable_wmma as sizes
 from tvmops.schedule.cuda._sizes.deformable import channel_run
@@ -39,27 +37,15 @@ def _emit(nest: GpuNest, problem: Deformable, gpu: Gpu, config: Config) -> None:
     require_exact_coordinates(nest, problem)
     product, splits, entries = sizes.product_of(config), config["splits"], sizes.entries(problem)
     depth, outputs, run = product.depth, problem.group_outputs, channel_run(problem)
-    steps, pixels = (
-        ceil_div(entries, splits * depth),
-        nest.jobs(problem.batch, *problem.window.out_size),
-    )
+    steps = ceil_div(entries, splits * depth)
+    pixels = nest.jobs(problem.batch, *problem.window.out_size)
     image = channels_last(nest, nest.read("data"), problem.layout, LANES)
     shape = (problem.groups, round_up(outputs, product.columns), splits * steps * depth)
     packed = nest.packed("kernel", problem.dtype, shape, lambda *at: weight_or_zero(problem, *at))
     along_pixels = problem.layout == "NCHW"
     lanes, order = (1, -1) if along_pixels else (LANES, 1)
 
-    def finish(row: Expr, first: Expr, total: Callable[[Expr], Expr]) -> None:
-        n, y, x = pixels(row)
-        for lane in nest.vectorized(lanes):
-            c, value = first + lane, total(lane)
-            if nest.has("bias"):
-                value += nest.read("bias")(c)
-            nest.store(nest.result(), arrange(problem.layout, N=n, C=c, H=y, W=x), value)
-
-    if splits > 1:
-        extents = (pixels.count, problem.out_channels)[::order]
-        partial = nest.scratch("partial", "float32", splits, *extents)
+    out = SplitOutput(nest, problem, splits, lanes)
     tiles = (ceil_div(pixels.count, product.rows), problem.groups, shape[1] // product.columns)
     for (t, g, u, split), thread in nest.launch(
         product.threads, *tiles, splits, min_blocks_per_sm=1
@@ -86,21 +72,8 @@ def _emit(nest: GpuNest, problem: Deformable, gpu: Gpu, config: Config) -> None:
             p, vector = point[::order]
             row, o = t * product.rows + p, u * product.columns + vector * lanes
             with nest.when(tirx.all(row < pixels.count, o < outputs)):
-                if splits == 1:
-                    finish(row, g * outputs + o, lambda lane: sums(p, vector * lanes + lane))
-                    continue
-                for lane in nest.vectorized(lanes):
-                    at = (row, g * outputs + o + lane)[::order]
-                    nest.store(partial, [split, *at], sums(p, vector * lanes + lane))
-
-    for point in (
-        nest.each(*(pixels.count, problem.out_channels // lanes)[::order]) if splits > 1 else ()
-    ):
-        (row, vector), totals = point[::order], nest.local("float32", lanes)
-        for split in nest.loop(splits):
-            for lane in nest.vectorized(lanes):
-                nest.add(totals, [lane], partial(split, *(row, vector * lanes + lane)[::order]))
-        finish(row, vector * lanes, totals)
+                out.store(split, row, g * outputs + o, lambda lane: sums(p, vector * lanes + lane))
+    out.finish()
 
 
 STRATEGY = Strategy(sizes.space, sizes.default, _emit, sizes.NAME, sizes.applies)

@@ -40,10 +40,11 @@ def _space(problem: Depthwise, gpu: Gpu) -> Space:
 
 def default(problem: Depthwise, gpu: Gpu) -> Config:
     """The longest run that wastes little and still leaves every SM a few blocks."""
-    vector, side, count = vectors(problem)[-1], 56, math.inf
+    side, elements = 56, math.inf
     if is_sized(problem):
-        side = problem.window.out_size[run_axis(problem)]
-        count = math.prod(problem.out_shape) / vector
+        side, elements = problem.window.out_size[run_axis(problem)], math.prod(problem.out_shape)
+    vector = max(v for v in vectors(problem) if v <= 4 or elements / v >= 64 * gpu.sms)
+    count = elements / vector
     runs = (r for r in RUNS[:4] if r == 1 or count / r >= 256 * gpu.sms)
     return {
         "threads": 128 if count >= 128 * gpu.sms else 64,

@@ -1,8 +1,8 @@
 """Sparse batch norm's gradients on a GPU: two coalesced passes, with no atomics.
 
 The first sums, for each channel, the gradient and its product with the deviations, as split-K
-partial sums that shuffles and a small kernel add in a fixed order. These become up to four coefficients a
-channel, so the second pass is one multiply-add chain an element.
+partial sums that shuffles and a small kernel add in a fixed order. These become up to four
+coefficients a channel, so the second pass is one multiply-add chain an element.
 """
 
 from __future__ import annotations

@@ -84,7 +84,7 @@ class GpuNest(Nest):
 
     def teams(self, size: int, *extents: Extent) -> Iterator[tuple[list[Expr], Expr, Expr]]:
         """`each`, with `size` neighbouring lanes a point. Yields the point, the lane's place in its
-        team, and whether the point is real: spare lanes repeat the last, to take part in shuffles."""
+        team, and whether the point is real: spare lanes repeat the last, for the shuffles."""
         points, teams = self.jobs(*extents), self.block_size // size
         for _ in self.loop(self.extent("once", te.min(points.count, 1))):
             for (block,), thread in self.launch(

@@ -17,8 +17,8 @@ from tvmops.schedule.cuda._chip import MAX_SHARED_BYTES, VECTOR_BYTES, Gpu
 from tvmops.schedule.cuda._nests.product import TiledProduct
 
 _SUMS_BYTES = 256  # 64 registers a thread
-# In multiply-adds: blending one sample, and staging one weight.
-_SAMPLE_COST, _WEIGHT_COST = 24, 6
+# In multiply-adds: blending one sample, staging one weight, and keeping one partial sum.
+_SAMPLE_COST, _WEIGHT_COST, _PARTIAL_COST = 24, 6, 80
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Tiling:
     step_taps: int
     step_channels: int
     vector: int
+    splits: int
 
     @property
     def tile(self) -> int:
@@ -110,6 +111,8 @@ def space(problem: Deformable, gpu: Gpu) -> Space:
             return f"expected pixel_threads * output_threads from 32 to 512, got {sizes.threads}"
         if sizes.step_channels % sizes.vector:
             return f"expected a vector that divides step_channels, got {sizes.vector}"
+        if sizes.segments % sizes.splits:
+            return f"expected splits that divide {sizes.segments}, got {sizes.splits}"
         if sizes.shared_bytes > MAX_SHARED_BYTES:
             return (
                 f"expected tiles and steps that fit {MAX_SHARED_BYTES} bytes of shared memory, "
@@ -139,8 +142,9 @@ def space(problem: Deformable, gpu: Gpu) -> Space:
         "step_taps": tuple(d for d in divisors(problem.taps) if d <= 9),
         "step_channels": (1, 2, 4, 8, 16, 32),
         "vector": divisors(math.gcd(channel_run(problem), lanes)),
+        "splits": tuple(d for d in divisors(problem.taps) if d <= 9),
     }
-    return Space(choices, conflict, promising)
+    return Space(choices, conflict, promising, added={"splits": 1})
 
 
 def default(problem: Deformable, gpu: Gpu) -> Config:
@@ -157,18 +161,26 @@ def default(problem: Deformable, gpu: Gpu) -> Config:
     return min(legal, key=lambda c: (not knobs.promising(c), _time(Tiling(problem, **c), gpu)))
 
 
-def _time(sizes: Tiling, gpu: Gpu) -> float:
-    """The busiest SM's work. For its full rate it needs a dozen warps."""
+def _time(sizes: Tiling, gpu: Gpu) -> tuple[int, float]:
+    """The SMs left idle, then the busiest one's work. For its full rate it needs a dozen warps."""
     problem = sizes.problem
-    static = is_static(*problem.out_shape)
-    batch, pixels = (problem.batch, math.prod(problem.window.out_size)) if static else (1, 4096)
-    blocks = batch * ceil_div(pixels, sizes.tile) * problem.groups * sizes.output_tiles
+    tiles = ceil_div(pixel_count(problem), sizes.tile) * problem.groups * sizes.output_tiles
+    blocks = tiles * sizes.splits
     waves = max(1, ceil_div(blocks, gpu.sms))
     shared_loads = 2 / sizes.thread_pixels + 2 / sizes.thread_outputs
     work = sizes.tile * sizes.tile_outputs * (1 + shared_loads)
     work += sizes.tile * _SAMPLE_COST + sizes.tile_outputs * _WEIGHT_COST
+    if sizes.splits > 1:
+        depth = problem.taps * problem.group_inputs
+        work = work / sizes.splits + sizes.tile * sizes.tile_outputs * _PARTIAL_COST / depth
     warps = waves * sizes.threads / 32
-    return float(waves * work * math.sqrt(max(1, 12 / warps)))
+    return max(0, gpu.sms - blocks), waves * work * math.sqrt(max(1, 12 / warps))
+
+
+def pixel_count(problem: Deformable) -> int:
+    """Of the output, or a guess."""
+    extents = (problem.batch, *problem.window.out_size)
+    return math.prod(extents) if is_static(*extents) else 16384
 
 
 def channel_run(problem: Deformable) -> int:

@@ -6,13 +6,12 @@ import functools
 import itertools
 import math
 
-from tvmops._core.checks import is_static
 from tvmops.compute.deformable_conv2d import Deformable
 from tvmops.schedule._choice.knobs import Config, Space
 from tvmops.schedule._ir.indexing import ceil_div
 from tvmops.schedule.cuda._chip import Gpu
 from tvmops.schedule.cuda._nests.matrices import LANES, SIDE, MatrixProduct
-from tvmops.schedule.cuda._sizes.deformable import channel_run
+from tvmops.schedule.cuda._sizes.deformable import channel_run, pixel_count
 
 NAME = "tensor cores"
 TILE = {
@@ -26,7 +25,6 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 18)
 # In one thread's instructions: blending a value, staging one, a multiply-add on tensor cores, a
 # warp's load of one value into a fragment, and a partial sum's trip through memory.
 _SAMPLE, _COPY, _PRODUCT, _FRAGMENT, _PARTIAL = 12, 1, 1 / 16, 1 / 2, 40
-_ASSUMED_PIXELS = 16384
 
 
 def applies(problem: Deformable, gpu: Gpu) -> bool:
@@ -42,11 +40,6 @@ def product_of(config: Config, across_depth: bool = False) -> MatrixProduct:
 def entries(problem: Deformable) -> int:
     """In one group's column."""
     return problem.taps * problem.group_inputs
-
-
-def pixel_count(problem: Deformable) -> int:
-    extents = (problem.batch, *problem.window.out_size)
-    return math.prod(extents) if is_static(*extents) else _ASSUMED_PIXELS
 
 
 def tile_space(problem: Deformable, gpu: Gpu) -> Space:

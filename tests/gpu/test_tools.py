@@ -1,0 +1,61 @@
+"""The tuner, the offline bundle and the benchmark on a GPU. No test looks at a time."""
+
+import json
+
+import card
+import pytest
+from elsewhere import OP, TINY, Cluster, run_packed
+from tvm.target import Target
+
+from tvmops._core import records
+from tvmops._core.records import Outcome
+from tvmops.bench.__main__ import main as bench
+from tvmops.schedule.cuda._chip import default_target
+from tvmops.testing._examples import EXAMPLES
+from tvmops.tune.__main__ import main as tune
+
+TARGET = default_target()
+
+
+def logged(log):
+    found = records.read_log(records.log_for(log, str(TARGET)))
+    assert {record.outcome for record in found} == {Outcome.OK}
+    assert {Target(record.target).attrs["model"] for record in found} == {TARGET.attrs["model"]}
+    assert bool(log.read_text()) != card.IS_STAND_IN
+    return found
+
+
+def test_the_tuner_locally_and_then_by_rpc(tmp_path, monkeypatch):
+    log, best = tmp_path / "cuda.log", tmp_path / "best.log"
+    arguments = [*TINY, "--target", "cuda", "--log", str(log)]
+    assert tune([*arguments, "--trials", "1", "--best", str(best)]) == 0
+    (winner,) = logged(best)
+    monkeypatch.setenv("TVMOPS_TUNE_LOGS", str(tmp_path))
+    chosen = EXAMPLES[OP].scheduler(TARGET).tuned(EXAMPLES[OP].problem(winner.workload))
+    assert chosen == (None if card.IS_STAND_IN else winner.config)
+
+    cluster = Cluster()
+    try:
+        cluster.add_server()
+        assert tune([*arguments, *cluster.arguments, "--trials", "2"]) == 0
+    finally:
+        while cluster.processes:
+            cluster.kill_last()
+    assert len({record.index for record in logged(log)}) == 2
+
+
+@pytest.mark.parametrize(("op", "shape"), [("sparse_batch_norm", "channels=4,size=9")])
+def test_an_offline_bundle(op, shape, tmp_path):
+    work = ["--op", op, "--shape", shape, "--suite", "batch_norm"]
+    done = run_packed(tmp_path, "--target", "cuda", "--trials", "1", work=work)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "no rows: right" in done.stdout
+    assert len(logged(tmp_path / "results/cuda.log")) == 1
+
+
+def test_the_benchmark(capsys):
+    quick = ["--row", "256@52", "--rounds", "1", "--round-time", "0.01", "--no-peers"]
+    assert bench(["--target", "cuda", "--suite", "leaky_relu", *quick, "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert results["machine"]["gpu"].startswith(TARGET.attrs["model"])
+    assert set(results["suites"]["leaky_relu"]["rows"][0]["ms"]) == {"tvmops", "tvmops, any size"}
