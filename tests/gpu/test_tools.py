@@ -36,7 +36,7 @@ def test_the_tuner_locally_and_then_by_rpc(tmp_path, monkeypatch):
 
     cluster = Cluster()
     try:
-        cluster.add_server()
+        cluster.add_server(no_fork=True)
         assert tune([*arguments, *cluster.arguments, "--trials", "2"]) == 0
     finally:
         while cluster.processes:
@@ -44,9 +44,8 @@ def test_the_tuner_locally_and_then_by_rpc(tmp_path, monkeypatch):
     assert len({record.index for record in logged(log)}) == 2
 
 
-@pytest.mark.parametrize(("op", "shape"), [("sparse_batch_norm", "channels=4,size=9")])
-def test_an_offline_bundle(op, shape, tmp_path):
-    work = ["--op", op, "--shape", shape, "--suite", "batch_norm"]
+def test_an_offline_bundle(tmp_path):
+    work = ["--op", "sparse_batch_norm", "--shape", "channels=4,size=9", "--suite", "batch_norm"]
     done = run_packed(tmp_path, "--target", "cuda", "--trials", "1", work=work)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "no rows: right" in done.stdout

@@ -95,7 +95,9 @@ def test_a_graph_replays_a_training_step():
     assert_step(found, [-INPUTS[0], *INPUTS[1:]])
 
 
-def test_reduce_overhead():
+def test_reduce_overhead(monkeypatch):
+    if card.IS_STAND_IN:  # Inductor asks Triton about the card, though it has no kernel for it here
+        monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "")
     compiled = torch.compile(
         lambda *given: deform(ours.deform_conv2d, *given), mode="reduce-overhead", fullgraph=True
     )

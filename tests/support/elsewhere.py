@@ -24,9 +24,9 @@ class Cluster:
         )
         self.arguments = ["--rpc-tracker", f"127.0.0.1:{self.port}", "--rpc-key", "board"]
 
-    def add_server(self):
-        tracker = f"tracker_addr=('127.0.0.1', {self.port})"
-        self._start("server", f"server.Server('127.0.0.1', 9300, 9900, key='board', {tracker})")
+    def add_server(self, no_fork=False):
+        options = f"key='board', tracker_addr=('127.0.0.1', {self.port}), no_fork={no_fork}"
+        self._start("server", f"server.Server('127.0.0.1', 9300, 9900, {options})")
 
     def kill_last(self):
         process = self.processes.pop()

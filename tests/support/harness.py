@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,7 @@ from tvm import te
 from tvm.target import Target
 
 import tvmops
+from tvmops._core import cuda_files
 from tvmops.compute._problem import outputs_of
 from tvmops.schedule.cuda import _chip as gpu
 from tvmops.testing._arrays import Sample
@@ -45,6 +47,10 @@ def execute(kind, module, *calls):
     """
     if kind == "cuda" and not gpu.has_gpu():
         return cuda_runner().run(module, *calls)
+    if kind == "cuda":  # TVM's own search for the headers knows neither wheels nor links
+        folders = cuda_files.include_folders()
+        os.environ["CUDA_PATH"] = str(folders[0].parent)
+        os.environ["TVM_CUDA_NVRTC_EXTRA_OPTS"] = shlex.join(f"-I{path}" for path in folders)
     with target_of(kind) as target:
         function = tvm.build(module, target=target)
     device = tvm.cuda() if kind == "cuda" else tvm.cpu()

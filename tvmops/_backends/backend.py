@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,10 @@ class Backend(abc.ABC):
 
     def require_compiler(self) -> None:  # noqa: B027  (TVM's own is enough by default)
         """Raises now what would make every build fail alike."""
+
+    def own_compiler(self, target: Target) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a build that TVM drives, so that it needs no more than ours do."""
+        return contextlib.nullcontext()
 
     def arch_target(self, arch: str) -> Target:
         """To build for, without the device at hand."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tvm
@@ -14,6 +16,8 @@ from tvmops._backends.backend import Backend
 from tvmops._core import cuda_files, environment
 from tvmops._core.memory_file import object_code
 from tvmops.schedule.cuda import _chip as chip
+
+_replacing = threading.Lock()
 
 
 class CudaBackend(Backend):
@@ -54,6 +58,24 @@ class CudaBackend(Backend):
     def require_compiler(self) -> None:
         cuda_files.include_folders()
         cuda_files.library(cuda_files.NVRTC)
+
+    @contextlib.contextmanager
+    def own_compiler(self, target: Target) -> Iterator[None]:
+        """TVM's would want a toolkit, and turn fast math on. Other threads keep it."""
+        name, ours = "tvm_callback_cuda_compile", threading.get_ident()
+
+        def compile_source(source: str) -> bytes:
+            if threading.get_ident() != ours:
+                return stock(source)
+            return nvrtc.compile_source(source, str(target.attrs["arch"])).cubin
+
+        with _replacing:
+            stock = tvm_ffi.get_global_func(name)
+            tvm_ffi.register_global_func(name, compile_source, override=True)
+            try:
+                yield
+            finally:
+                tvm_ffi.register_global_func(name, stock, override=True)
 
     def generate(self, module: tvm.IRModule, target: Target) -> tvm_ffi.Module:
         """Leaves the source as it is. TVM would compile it with fast math if it saw a driver."""

@@ -35,7 +35,7 @@ class Compiled:
 def compile_source(source: str, arch: str, *, fast_math: bool = False) -> Compiled:
     """Through ctypes, as NVIDIA's bindings would take whichever NVRTC torch has loaded."""
     nvrtc, program = cuda_files.library(cuda_files.NVRTC), ctypes.c_void_p()
-    options = [f"--gpu-architecture={arch}", "-default-device", "--ptxas-options=-v"]
+    options = [f"--gpu-architecture={arch}", "-default-device", "-w", "--ptxas-options=-v"]
     options += ["--use_fast_math"] * fast_math + [f"-I{p}" for p in cuda_files.include_folders()]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
 

@@ -111,7 +111,7 @@ def compile(mod: tvm.IRModule, target: Any = None) -> CompiledModel:
         *stock.finalize_passes(target),
         *[threads.add_launcher_setter] * on_cpu,
     ]
-    with target:
+    with target, backend_of(target).own_compiler(target):
         executable = relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(passes))
     return CompiledModel(executable, target, mod["main"])
 

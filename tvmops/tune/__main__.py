@@ -106,7 +106,8 @@ def _run(options: argparse.Namespace, tasks: list[Task], target: Target) -> bool
         if options.best and verdict.best:
             records.append(options.best, verdict.best)
     _report(verdicts)
-    if log.resolve() not in map(Path.resolve, (*records.user_logs(), *records.shipped_logs())):
+    known = map(Path.resolve, (*records.user_logs(), *records.shipped_logs()))
+    if written == log and log.resolve() not in known:
         print(
             f"Schedules will use these records once TVMOPS_TUNE_LOGS names {log}", file=sys.stderr
         )

@@ -110,7 +110,8 @@ class MatrixProduct:
             warp // self.column_warps * self.warp_rows * SIDE,
             warp % self.column_warps * self.warp_columns * SIDE,
         )
-        shared = nest.scratch("tiles", dtype, self.shared_bytes // 2, scope="shared.dyn")
+        # A module's kernels must agree on the type that goes with this name.
+        shared = nest.scratch(f"{dtype}_tiles", dtype, self.shared_bytes // 2, scope="shared.dyn")
         _do(nest, shared.buffer.data)  # or TVM would shrink it to the accesses that it sees
         fetches = []
         for side, (width, operand) in enumerate(zip(widths, operands, strict=True)):

@@ -202,10 +202,12 @@ class GpuNest(Nest):
             self.store(out, [c], read(c // lanes, c % lanes))
 
     def widest(self, dtype: str, contiguous: int) -> int:
-        return vector_widths(dtype, contiguous)[-1]
+        """Where a card has no bfloat16, TVM converts it by vectors of 32 bits."""
+        emulated = dtype == "bfloat16" and dtype not in self.chip.matrix_types
+        return vector_widths("float32" if emulated else dtype, contiguous)[-1]
 
     def wide(self, lanes: int) -> Iterator[Expr]:
-        return wide_loop(self, lanes) if lanes > 1 else self.loop(1)
+        return wide_loop(self, lanes, self.widest) if lanes > 1 else self.loop(1)
 
     def vectorized(self, lanes: int) -> Iterator[Expr]:
         return super().vectorized(lanes) if lanes <= _MOST_LANES else self.wide(lanes)

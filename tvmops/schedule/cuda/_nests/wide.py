@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import tvm
 import tvm_ffi
@@ -11,12 +11,11 @@ from tvm import te, tirx
 from tvmops._core.types import Buffer, Expr, Stmt
 from tvmops.schedule._ir import graph
 from tvmops.schedule._ir.loops import Loops
-from tvmops.schedule.cuda._chip import vector_widths
 
 _IF = tirx.if_then_else(te.var("c") > 0, 1, 0).op
 
 
-def wide_loop(loops: Loops, lanes: int) -> Iterator[Expr]:
+def wide_loop(loops: Loops, lanes: int, widest: Callable[[str, int], int]) -> Iterator[Expr]:
     """An unrolled loop of stores. What it reads from neighbouring places is loaded before it, as
     vectors, and what it writes to them is stored after it."""
     lane, analyzer = te.var("lane"), tvm.sym.Analyzer()
@@ -28,7 +27,7 @@ def wide_loop(loops: Loops, lanes: int) -> Iterator[Expr]:
     def registers(found: list[tuple[Buffer, Expr, Buffer]], memory: Buffer, at: Expr) -> Buffer:
         first = analyzer.simplify(graph.substitute(at, {lane: tirx.const(0, "int32")}))
         modular = analyzer.modular_set(first)
-        width = vector_widths(str(memory.dtype), lanes)[-1]
+        width = widest(str(memory.dtype), lanes)
         aligned = modular.coeff % width == modular.base % width == 0
         if (
             memory.scope() == "local"
@@ -52,7 +51,7 @@ def wide_loop(loops: Loops, lanes: int) -> Iterator[Expr]:
         return old if held is None else tirx.BufferStore(held, old.value, [lane])
 
     def move(to: Buffer, at: Expr, source: Buffer, start: Expr) -> None:
-        width = vector_widths(str(to.dtype), lanes)[-1]
+        width = widest(str(to.dtype), lanes)
         for i in range(0, lanes, width):
             places = [tirx.Ramp(p + i, 1, width) if width > 1 else p + i for p in (at, start)]
             loops.emit(tirx.BufferStore(to, tirx.BufferLoad(source, places[1:]), places[:1]))
