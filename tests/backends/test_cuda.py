@@ -179,7 +179,8 @@ def test_cuda_12s_libraries_are_passed_over(tmp_path):
         from tvmops._backends import nvrtc
         from tvmops._core import cuda_files
         assert nvrtc.compile_source("__global__ void k() {{}}", "sm_90").cubin
-        cuda_files.library(cuda_files.RUNTIME).cudaRuntimeGetVersion(ctypes.byref(v := ctypes.c_int()))
+        runtime = cuda_files.library(cuda_files.RUNTIME)
+        runtime.cudaRuntimeGetVersion(ctypes.byref(v := ctypes.c_int()))
         print(v.value // 1000)
     """
     assert python(code) == "13"

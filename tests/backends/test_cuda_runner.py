@@ -4,22 +4,23 @@ import re
 
 import pytest
 import tvm
-from harness import cuda_runner, inputs_for, schedule, target_of, unwritten
+from harness import cuda_runner, sample_for, schedule, target_of, unwritten
 from tvm import s_tir, te
 
 from tvmops.testing import CudaRunnerError
+from tvmops.testing._examples import EXAMPLES
 from tvmops.testing.deformable_conv2d import workload
 
 CALL = workload("NCHW", channels=32, size=(5, 7))
 
 
-def run_edited(edit):
+def run_edited(edit, call=CALL, config=None):
     def checked_edit(source):
         assert edit(source) != source
         return edit(source)
 
-    arrays = [*inputs_for(CALL), unwritten((1, 32, 5, 7))]
-    cuda_runner()._run(schedule(CALL, target_of("cuda")), [arrays], edit=checked_edit)
+    sample, module = sample_for(call), schedule(call, target_of("cuda"), config)
+    cuda_runner()._run(module, [[*sample.inputs, *sample.unwritten()]], edit=checked_edit)
 
 
 def without_barrier(index):
@@ -61,3 +62,41 @@ def test_a_grid_that_is_too_tall():
     sch.bind(sch.get_loops("out")[0], "blockIdx.y")
     with pytest.raises(CudaRunnerError, match="outside CUDA's limits"):
         cuda_runner().run(tvm.IRModule({"main": sch.mod["main"]}), [unwritten((70000,))])
+
+
+MATRICES = workload("NHWC", channels=256, out_channels=16, size=3, kernel=1, dtype="float16")
+TILE = {"strategy": "tensor cores", "row_warps": 4, "column_warps": 1, "depth": 64, "splits": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (r"(load_matrix_sync\(\w+\[0\], )", r"\g<1>8 + ", "must start on 32 bytes"),
+        (r"nvcuda::wmma::mma_sync", r"if (threadIdx.x % 32) \g<0>", "same shuffle or matrix"),
+        (r"(?s)__syncthreads\(\);(.*)", r"\1", "is a barrier missing"),
+        (r"\(float16_tiles_ptr \+ ", r"(float16_tiles_ptr + 16 + ", "heap-buffer-overflow"),
+    ],
+    ids=["fragment alignment", "divergent warp", "double buffer", "dynamic shared memory"],
+)
+def test_a_planted_fault_on_tensor_cores(pattern, replacement, message):
+    def edit(source):
+        return re.sub(pattern, replacement, source)
+
+    with pytest.raises(CudaRunnerError, match=message):
+        run_edited(edit, MATRICES, TILE | {"warp_rows": 1, "warp_columns": 1})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (r"__shfl_xor_sync\(.*\)(?=;)", r"threadIdx.x ? \g<0> : 0", "same shuffle"),
+        (r"(__shfl_xor_sync\()[^,]+", r"\g<1>65535", "must name every lane"),
+    ],
+    ids=["divergence", "mask"],
+)
+def test_a_planted_fault_in_a_shuffle(pattern, replacement, message):
+    call = EXAMPLES["sparse_batch_norm_statistics"].call(channels=1, size=40)
+    with pytest.raises(CudaRunnerError, match=message):
+        run_edited(lambda source: re.sub(pattern, replacement, source, count=1), call)

@@ -3,7 +3,6 @@
 import json
 
 import card
-import pytest
 from elsewhere import OP, TINY, Cluster, run_packed
 from tvm.target import Target
 

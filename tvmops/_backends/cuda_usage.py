@@ -75,7 +75,7 @@ def disassembled(cubin: bytes) -> dict[str, str]:
     """Each kernel's machine code."""
     with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
         (path := Path(folder, "kernels.cubin")).write_bytes(cubin)
-        command = [cuda_files.program("nvdisasm"), "--print-code", "--no-dataflow", path]
+        command = [str(cuda_files.program("nvdisasm")), "--print-code", "--no-dataflow", str(path)]
         done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"nvdisasm could not read a cubin: {done.stderr}")

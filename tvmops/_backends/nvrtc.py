@@ -12,6 +12,9 @@ from dataclasses import dataclass
 
 from tvmops._core import cuda_files
 
+# TVM includes these in every module. They take most of a small kernel's time to compile.
+_TYPE_TRAITS = re.compile(r"#include <cuda/std/type_traits>\s+namespace std {[^}]*}")
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -37,7 +40,9 @@ def compile_source(source: str, arch: str, *, fast_math: bool = False) -> Compil
     nvrtc, program = cuda_files.library(cuda_files.NVRTC), ctypes.c_void_p()
     options = [f"--gpu-architecture={arch}", "-default-device", "-w", "--ptxas-options=-v"]
     options += ["--use_fast_math"] * fast_math + [f"-I{p}" for p in cuda_files.include_folders()]
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
+    lean = _TYPE_TRAITS.sub("", source)
+    text = source if re.search(r"(?<!cuda::)std::", lean) else lean
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernels.cu", 0, None, None)
 
     def fetch(part: str) -> bytes:
         size = ctypes.c_size_t()

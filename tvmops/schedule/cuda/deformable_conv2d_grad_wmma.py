@@ -99,8 +99,8 @@ class _Kernels:
                 with nest.when(exists):
                     sample = sample_at(nest, problem, pixel, group, tap, True)
                     corners = [
-                        Corner(*map(nest.opaque, c[:2]), c[2], nest.opaque(c[3]))
-                        for c in problem.sampler.corners(*sample)
+                        Corner(nest.opaque(y), nest.opaque(x), on_map, nest.opaque(weight))
+                        for y, x, on_map, weight in problem.sampler.corners(*sample)
                     ]
                     if wants_coordinates:
                         own = member * LANES

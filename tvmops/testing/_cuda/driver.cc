@@ -234,6 +234,7 @@ cudaError_t launch(const CUlaunchConfig& config, const CUfunc_st& function, void
 // For tests: how often the host has waited and allocated.
 extern "C" uint64_t stand_in_waits() { return state.waits; }
 extern "C" uint64_t stand_in_allocations() { return state.allocations; }
+extern "C" void stand_in_forget_fault() { state.fault = cudaSuccess; }
 // torch launches some of its own when it captures a graph, for its random numbers.
 extern "C" void stand_in_skip_foreign_kernels(int skip) { state.skips_foreign_kernels = skip; }
 

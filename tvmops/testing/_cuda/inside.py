@@ -17,7 +17,7 @@ from tvmops.testing._arrays import Array, assert_close
 
 def install() -> None:
     BACKENDS["cuda"].open()
-    driver = ctypes.CDLL(cuda_files.DRIVER)
+    driver = cuda_files.library(cuda_files.DRIVER)
     register = ctypes.CDLL(None).TVMFFIEnvModRegisterContextSymbol
     register(b"__TVMBackendAllocWorkspace", driver.stand_in_allocate)
     register(b"__TVMBackendFreeWorkspace", driver.stand_in_free)
@@ -34,8 +34,11 @@ def run(
         for descending in (False, True):
             tensors = [tvm.runtime.tensor(np.array(a, order="C"), tvm.cuda()) for a in arrays]
             with _switches(DESCENDING=descending, FLUSH=flush_denormals):
-                main(*tensors)
-                tvm.cuda().sync()
+                try:
+                    main(*tensors)
+                    tvm.cuda().sync()
+                finally:  # on a GPU it would spoil all that follows
+                    cuda_files.library(cuda_files.DRIVER).stand_in_forget_fault()
             both.append([tensor.numpy() for tensor in tensors])
         for ascending, reverse in zip(*both, strict=True):
             if atomics:  # sums in another order round differently

@@ -73,7 +73,6 @@ class CudaRunner:
         try:
             return self._worker.call(function, *args)
         except WorkerError as error:
-            self._worker.close()  # as on a GPU, a fault spoils all that follows
             self._reports.seek(0)
             lines = self._reports.read().decode(errors="replace").splitlines()[:8]
             self._reports.seek(0)

@@ -6,8 +6,6 @@ import itertools
 import math
 from dataclasses import dataclass
 
-import tvm
-
 from tvmops._core.checks import is_static
 from tvmops._core.types import Expr
 from tvmops.compute.deformable_conv2d import Deformable
@@ -189,4 +187,4 @@ def channel_run(problem: Deformable) -> int:
 
 
 def _itemsize(problem: Deformable) -> int:
-    return int(tvm.DataType(problem.accumulator).itemsize)
+    return 8 if problem.accumulator == "float64" else 4

@@ -28,13 +28,13 @@ _SAMPLE, _COPY, _PRODUCT, _FRAGMENT, _PARTIAL = 12, 1, 1 / 16, 1 / 2, 40
 
 
 def applies(problem: Deformable, gpu: Gpu) -> bool:
-    """A thread takes a whole vector from one sample. A wider result would show the columns' rounding."""
+    """A vector must lie within one sample. A wider result would show the columns' rounding."""
     whole = channel_run(problem) % LANES == problem.group_outputs % LANES == 0
     return whole and problem.dtype in gpu.matrix_types and problem.out_dtype == problem.dtype
 
 
 def product_of(config: Config, across_depth: bool = False) -> MatrixProduct:
-    return MatrixProduct(*(config[knob] for knob in TILE), across_depth=across_depth)
+    return MatrixProduct(**{knob: config[knob] for knob in TILE}, across_depth=across_depth)
 
 
 def entries(problem: Deformable) -> int:
