@@ -23,6 +23,8 @@ FILES = (
     "depthwise_conv",
     "leaky_relu",
     "sparse_batch_norm",
+    "deform_attention",
+    "dcn",
 )
 PLATFORMS = {package._PLATFORM.kind: package._PLATFORM for package in (llvm, cuda)}
 

@@ -131,7 +131,7 @@ def test_no_default_leaves_an_h100s_sms_idle(dtype):
     """Enough work is 10 MFLOP, or 16 times that for tensor cores: about 0.2 microseconds."""
     target = gpu.arch_target("sm_90")
     for task in choose([], [], [], None, dtype):
-        on_tensor_cores = dtype == "float16" and task.op.startswith("deformable")
+        on_tensor_cores = dtype == "float16" and "deformable" in task.op and "k1" not in task.label
         if EXAMPLES[task.op].problem(task.workload).flops >= 1e7 * (16 if on_tensor_cores else 1):
             launches = cuda_usage.launches("main", schedule(task.workload, target)["main"])
             assert min(each.blocks for each in launches if each.share >= 0.1) >= 132, task

@@ -64,7 +64,7 @@ def test_a_grid_that_is_too_tall():
         cuda_runner().run(tvm.IRModule({"main": sch.mod["main"]}), [unwritten((70000,))])
 
 
-MATRICES = workload("NHWC", channels=256, out_channels=16, size=3, kernel=1, dtype="float16")
+MATRICES = workload("NHWC", channels=64, out_channels=16, size=3, kernel=2, dtype="float16")
 TILE = {"strategy": "tensor cores", "row_warps": 4, "column_warps": 1, "depth": 64, "splits": 1}
 
 

@@ -3,6 +3,7 @@
 import json
 
 import card
+import pytest
 from elsewhere import OP, TINY, Cluster, run_packed
 from tvm.target import Target
 
@@ -33,6 +34,7 @@ def test_the_tuner_locally_and_then_by_rpc(tmp_path, monkeypatch):
     chosen = EXAMPLES[OP].scheduler(TARGET).tuned(EXAMPLES[OP].problem(winner.workload))
     assert chosen == (None if card.IS_STAND_IN else winner.config)
 
+    pytest.importorskip("tornado", reason="TVM's tracker needs it")
     cluster = Cluster()
     try:
         cluster.add_server(no_fork=True)

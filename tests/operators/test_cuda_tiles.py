@@ -33,7 +33,7 @@ MATRICES = {
     ),
     "corners kept for steps, over 48 KB": (
         "nhwc",
-        {"channels": 256, "out_channels": 16, "size": 4, "kernel": (1, 2), "dtype": "float16"},
+        {"channels": 128, "out_channels": 16, "size": 4, "kernel": 2, "dtype": "float16"},
         (1, 4, 4, 2, 64),
     ),
 }

@@ -90,6 +90,11 @@ class ArrayAdapter:
         spare = self.empty(tensor.shape, str(tensor.dtype), array)[0]
         return spare, lambda: _copy(spare, tensor)
 
+    def constant(self, array: Tensor, device: Device) -> Tensor:
+        """A small NumPy array on a device, ready for any stream."""
+        with ordered(device, []):
+            return tvm.runtime.tensor(array, tvm.device(*device))
+
     def memory_order(self, array: Tensor) -> list[int] | None:
         """The axes from the outermost in memory to the innermost, unless they already are."""
         return None
@@ -216,6 +221,11 @@ class _Torch(ArrayAdapter):
     def workspace(self, size: int, like: Tensor) -> contextlib.AbstractContextManager[Tensor]:
         """torch's allocator knows when memory is free for another stream."""
         return contextlib.nullcontext(self.empty((size,), "uint8", like)[1])
+
+    def constant(self, array: Tensor, device: Device) -> Tensor:
+        torch = sys.modules["torch"]
+        with torch.inference_mode(False):  # it may outlive that, and be saved for a gradient
+            return torch.from_numpy(array).to("cpu" if device == CPU else torch.device(*device))
 
     def memory_order(self, array: Tensor) -> list[int] | None:
         return None if array.is_contiguous() else _descending(array.stride())

@@ -113,6 +113,9 @@ def _prepare(
         forward = EXAMPLES[suite.forward.channels_last]
         result.flops += _useful_flops(forward.problem(forward.call(**row.sizes)))
         moved += sum(array.nbytes for array in arrays[False])  # its result is as large as `grad`
+    problem = last.problem(workloads[False])
+    unread = getattr(getattr(problem, "forward", problem), "unread_elements", 0)
+    moved -= unread * found[0].itemsize * (1 + (suite.forward is not None))
     result.limit = _limits.limit_seconds(result.flops, moved, device, str(found[0].dtype))
 
     timed = []

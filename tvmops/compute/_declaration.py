@@ -67,6 +67,10 @@ class Declaration:
     element_wise: bool = False
     always_dynamic: bool = False
     """Whether its size changes so often that no one size deserves a kernel of its own."""
+    out_axes: Sequence[str] | None = None
+    """Names for the result's dynamic extents, if they are not those of the first operand."""
+    schedule: str | None = None
+    """The file of its strategies, if several operators share one."""
     takes_wrt: bool = False
     definitions: dict[str | None, Definition] = field(init=False, default_factory=dict)
 

@@ -115,13 +115,16 @@ def gradient_of(
     One that `scatters` does so with atomics on a GPU, unless it is given `deterministic=True`.
     """
     keywords = ["wrt", *["deterministic"] * scatters]
+    learnt = {operand.name for operand in forward.operands if operand.differentiable}
 
     def describe(
         *layout: str, grad: Shaped, wrt: Wrt, deterministic: bool | None = None, **arguments: Any
     ) -> Gradient[Any]:
         problem = forward.describe(*layout, **arguments)
         check_grad(grad, problem.out_shape, problem.out_dtype)
-        results = wanted(wrt, {key: arguments[key] for key in problem.operand_shapes})
+        results = wanted(
+            wrt, {key: arguments[key] for key in problem.operand_shapes if key in learnt}
+        )
         repeatable = deterministic is not None and check.flag("deterministic", deterministic)
         return Gradient(problem, results, deterministic=repeatable)
 
@@ -151,7 +154,8 @@ def gradient_of(
         )
         return compute
 
-    grad = Operand("grad", grid="out_", axes=forward.operands[0].axes, differentiable=False)
+    axes = forward.out_axes or forward.operands[0].axes
+    grad = Operand("grad", grid="out_", axes=axes, differentiable=False)
     return replace(
         forward,
         name=f"{forward.name}_grad",
@@ -159,5 +163,6 @@ def gradient_of(
         describe=describe,
         operands=[grad, *(replace(operand, packable=False) for operand in forward.operands)],
         options=[*forward.options, *[DETERMINISTIC] * scatters],
+        schedule=forward.schedule and f"{forward.schedule}_grad",
         takes_wrt=True,
     )

@@ -9,6 +9,14 @@ from tvmops.ops._batch_norm import (
 from tvmops.ops._carafe import carafe, carafe_grad
 from tvmops.ops._deformable import deform_conv2d, deform_conv2d_grad
 from tvmops.ops._depthwise import depthwise_conv, depthwise_conv_grad
+from tvmops.ops._gather import (
+    dcnv3,
+    dcnv3_grad,
+    dcnv4,
+    dcnv4_grad,
+    deform_attention,
+    deform_attention_grad,
+)
 from tvmops.ops._leaky_relu import leaky_relu, leaky_relu_grad
 from tvmops.ops._packed import PackedWeight, pack_weight
 
@@ -16,6 +24,12 @@ __all__ = [
     "PackedWeight",
     "carafe",
     "carafe_grad",
+    "dcnv3",
+    "dcnv3_grad",
+    "dcnv4",
+    "dcnv4_grad",
+    "deform_attention",
+    "deform_attention_grad",
     "deform_conv2d",
     "deform_conv2d_grad",
     "depthwise_conv",

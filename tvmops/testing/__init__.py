@@ -3,6 +3,8 @@
 from tvmops.testing._cuda.runner import CudaRunner, CudaRunnerError
 from tvmops.testing.carafe import carafe_nchw_python, carafe_nhwc_python
 from tvmops.testing.carafe_grad import carafe_nchw_grad_python, carafe_nhwc_grad_python
+from tvmops.testing.dcn import dcnv3_grad_python, dcnv3_python, dcnv4_grad_python, dcnv4_python
+from tvmops.testing.deform_attention import deform_attention_grad_python, deform_attention_python
 from tvmops.testing.deformable_conv2d import (
     deformable_conv2d_nchw_python,
     deformable_conv2d_nhwc_python,
@@ -44,6 +46,12 @@ __all__ = [
     "carafe_nchw_python",
     "carafe_nhwc_grad_python",
     "carafe_nhwc_python",
+    "dcnv3_grad_python",
+    "dcnv3_python",
+    "dcnv4_grad_python",
+    "dcnv4_python",
+    "deform_attention_grad_python",
+    "deform_attention_python",
     "deformable_conv2d_nchw_grad_python",
     "deformable_conv2d_nchw_python",
     "deformable_conv2d_nhwc_grad_python",

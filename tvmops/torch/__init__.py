@@ -4,14 +4,18 @@ from tvmops.torch import mmcv
 from tvmops.torch._accelerate import accelerate, report, restore
 from tvmops.torch._batch_norm import SparseBatchNorm, SparseSyncBatchNorm, convert_sync_batchnorm
 from tvmops.torch._carafe import CARAFE, CARAFEPack, carafe
+from tvmops.torch._dcn import DCNv3, DCNv4
 from tvmops.torch._deformable import DeformConv2d, deform_conv2d
 from tvmops.torch._depthwise import depthwise_conv1d, depthwise_conv2d, depthwise_conv3d
+from tvmops.torch._gather import dcnv3, dcnv4, deform_attention
 from tvmops.torch._leaky_relu import LeakyReLU, leaky_relu
 from tvmops.torch._patch import patch, unpatch
 
 __all__ = [
     "CARAFE",
     "CARAFEPack",
+    "DCNv3",
+    "DCNv4",
     "DeformConv2d",
     "LeakyReLU",
     "SparseBatchNorm",
@@ -19,6 +23,9 @@ __all__ = [
     "accelerate",
     "carafe",
     "convert_sync_batchnorm",
+    "dcnv3",
+    "dcnv4",
+    "deform_attention",
     "deform_conv2d",
     "depthwise_conv1d",
     "depthwise_conv2d",

@@ -14,12 +14,16 @@ from tvmops._backends import BACKENDS
 from tvmops._core.checks import FLOAT_TYPES
 from tvmops.torch import _convolutions as convolutions
 from tvmops.torch._carafe import CARAFE, CARAFEPack
+from tvmops.torch._dcn import DcnLayer
 from tvmops.torch._deformable import DeformableLayer, DeformConv2d
+from tvmops.torch._mmcv_attention import MultiScaleDeformableAttention
 from tvmops.torch._patch import is_patched
+from tvmops.torch.hosts import is_gather
 
 _log = logging.getLogger("tvmops")
 # On a `DeformConv2d` of ours that was torchvision's.
 _SWAPPED = "_was_torchvisions"
+_OUR_LAYERS = (DeformableLayer, CARAFE, CARAFEPack, DcnLayer, MultiScaleDeformableAttention)
 _PATCHED_LAYERS = {
     "torchvision.ops": ("DeformConv2d",),
     "mmcv.ops": ("DeformConv2d", "ModulatedDeformConv2d", "CARAFE", "CARAFENaive", "CARAFEPack"),
@@ -110,24 +114,24 @@ def _checked(model: object) -> nn.Module:
 
 
 def _candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    others = (DeformableLayer, CARAFE, CARAFEPack, *_host_layers())
     for name, layer in _checked(model).named_modules():
         depthwise = isinstance(layer, convolutions.STOCK) and 1 < layer.groups == layer.in_channels
-        if depthwise or isinstance(layer, others):
+        if depthwise or isinstance(layer, _OUR_LAYERS) or _is_a_hosts(layer):
             yield name, layer
 
 
-def _host_layers() -> tuple[type, ...]:
+def _is_a_hosts(layer: nn.Module) -> bool:
     hosts = ((sys.modules.get(host), names) for host, names in _PATCHED_LAYERS.items())
-    return tuple(getattr(host, n) for host, names in hosts for n in names if hasattr(host, n))
+    kinds = tuple(getattr(host, n) for host, names in hosts for n in names if hasattr(host, n))
+    return isinstance(layer, kinds) or is_gather(layer)
 
 
 def _taken_by(layer: nn.Module) -> str | None:
     if convolutions.is_taken(layer) or _SWAPPED in vars(layer):
         return "by accelerate()"
-    if isinstance(layer, DeformableLayer | CARAFE | CARAFEPack):
+    if isinstance(layer, _OUR_LAYERS):
         return "as a layer of tvmops"
-    return "by patch()" if is_patched() and isinstance(layer, _host_layers()) else None
+    return "by patch()" if is_patched() and _is_a_hosts(layer) else None
 
 
 def _obstacle(layer: Any) -> str | None:

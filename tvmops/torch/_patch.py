@@ -11,7 +11,7 @@ from types import ModuleType
 
 import wrapt
 
-from tvmops.torch.hosts import HOOKS
+from tvmops.torch.hosts import HOOKS, supply_extensions
 from tvmops.torch.hosts._replace import replace_attribute
 
 _undo: ExitStack | None = None
@@ -21,7 +21,8 @@ _awaited: set[str] = set()
 
 
 def patch() -> AbstractContextManager[object]:
-    """Runs torchvision's and mmcv's deformable convolution, and mmcv's CARAFE, on our kernels.
+    """Runs other libraries' deformable convolution and attention, DCNv3, DCNv4 and CARAFE on our
+    kernels.
 
     It takes effect at once for a library that is imported, and on import for one that is not.
     As a context manager it leaves things as it found them, so blocks may nest.
@@ -33,6 +34,7 @@ def patch() -> AbstractContextManager[object]:
     with ExitStack() as on_error:
         on_error.callback(unpatch)
         _pass_on_to_children(_undo)
+        supply_extensions(_undo)
         for name in HOOKS:
             if (module := sys.modules.get(name)) is not None:
                 HOOKS[name](module, _undo)

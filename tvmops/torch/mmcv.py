@@ -14,6 +14,10 @@ from tvmops._core import checks as check
 from tvmops.torch import _deformable
 from tvmops.torch import _library as library
 from tvmops.torch._carafe import CARAFE, CARAFEPack, carafe
+from tvmops.torch._mmcv_attention import (
+    MultiScaleDeformableAttention,
+    MultiScaleDeformableAttnFunction,
+)
 from tvmops.torch._tracing import leaf
 
 __all__ = [
@@ -24,6 +28,8 @@ __all__ = [
     "DeformConv2dPack",
     "ModulatedDeformConv2d",
     "ModulatedDeformConv2dPack",
+    "MultiScaleDeformableAttention",
+    "MultiScaleDeformableAttnFunction",
     "carafe",
     "carafe_naive",
     "deform_conv2d",

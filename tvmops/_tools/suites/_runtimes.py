@@ -40,12 +40,14 @@ def onnx_model(
     return model.SerializeToString(), fed
 
 
-def onnx_peers(make: MakeModel) -> tuple[Contender, ...]:
+def onnx_peers(make: MakeModel, layouts: Sequence[bool] = (False, True)) -> tuple[Contender, ...]:
+    """`layouts` says whether OpenVINO should try the first input with channels first, and last."""
+    openvino = functools.partial(_openvino, make, layouts)
     return (
         Contender(
             "ONNX Runtime", functools.partial(_onnxruntime, make), packages=("onnxruntime", "onnx")
         ),
-        Contender("OpenVINO", functools.partial(_openvino, make), packages=("openvino", "onnx")),
+        Contender("OpenVINO", openvino, packages=("openvino", "onnx")),
     )
 
 
@@ -63,7 +65,9 @@ def onnxruntime_call(model: bytes, fed: dict[str, Array]) -> Callable[[], Any]:
     return lambda: session.run(None, fed)[0]
 
 
-def _openvino(make: MakeModel, workload: Workload, arrays: list[Array], _: str) -> list[Run]:
+def _openvino(
+    make: MakeModel, layouts: Sequence[bool], workload: Workload, arrays: list[Array], _: str
+) -> list[Run]:
     # Without this module OpenVINO falls back on a stub, and reports nothing over the network.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
@@ -93,7 +97,7 @@ def _openvino(make: MakeModel, workload: Workload, arrays: list[Array], _: str) 
             lambda out: np.moveaxis(out, -1, 1) if channels_last else out,
         )
 
-    return [run(False), run(True)]
+    return list(map(run, layouts))
 
 
 def torch_runs(
@@ -136,7 +140,7 @@ def on_device(arrays: Sequence[Array], device: str) -> list[Any]:
     """NumPy arrays for the CPU, torch tensors for a GPU."""
     if device == "cpu":
         return list(arrays)
-    return [_to_torch(array).to(device) for array in arrays]
+    return [_to_torch(array).contiguous().to(device) for array in arrays]
 
 
 def _to_torch(array: Array) -> Any:

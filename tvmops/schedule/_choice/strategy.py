@@ -40,5 +40,5 @@ class Platform:
 
     def strategies(self, definition: Definition) -> Sequence[Strategy]:
         """From the file named like the compute's: the preferred first. The last always applies."""
-        file = definition.compute.__module__.rpartition(".")[2]
+        file = definition.declaration.schedule or definition.compute.__module__.rpartition(".")[2]
         return importlib.import_module(f"tvmops.schedule.{self.kind}.{file}").STRATEGIES

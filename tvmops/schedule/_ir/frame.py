@@ -51,13 +51,13 @@ class Frame:
 
     def require(self, condition: Expr, message: str) -> None:
         """Makes the function raise a ValueError when it runs, unless `condition` holds."""
-        self._assertions.append(_assertion(condition, message))
+        self._assertions.append(assertion(condition, message))
 
     def _function(self, name: str, loops: Stmt) -> tirx.PrimFunc:
         buffers = [_unaligned_buffer(tensor) for tensor in self._params]
         too_large = f"expected at most {check.MAX_ELEMENTS} elements"
         body = [
-            _assertion(
+            assertion(
                 elements(tensor.shape) <= check.MAX_ELEMENTS, f"{tensor.op.name}: {too_large}"
             )
             for tensor in self._params
@@ -69,11 +69,11 @@ class Frame:
             mask = tirx.const((self.alignment or 1) - 1, "int64")
             low_bits = tirx.call_llvm_pure_intrin(buffer.data.ty, "llvm.ptrmask", buffer.data, mask)
             message = f"{buffer.name}: expected data aligned to {self.alignment} bytes"
-            body.append(_assertion(tirx.isnullptr(low_bits), message))
+            body.append(assertion(tirx.isnullptr(low_bits), message))
         body += [tirx.DeclBuffer(m.buffer, data=buffers[i].data) for i, m in self._views.items()]
         if self._scalars is not None:
             enough = tirx.all(self._threads >= 1, self._workspace.shape[0] >= self._workspace_bytes)
-            body.append(_assertion(enough, "workspace: expected the size that the kernel states"))
+            body.append(assertion(enough, "workspace: expected the size that the kernel states"))
             buffers += [self._workspace, self._threads, *map(variable_of, self._scalars)]
         root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*body, loops))
         function = tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root))
@@ -149,7 +149,7 @@ def elements(shape: Sequence[Extent]) -> Expr:
     return math.prod((cast_index(e, "int64") for e in shape), start=tirx.const(1, "int64"))
 
 
-def _assertion(condition: Expr, message: str) -> Stmt:
+def assertion(condition: Expr, message: str) -> Stmt:
     return tirx.AssertStmt(condition, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
 
 

@@ -16,7 +16,7 @@ from tvm import te, tirx
 from tvmops._core import checks as check
 from tvmops._core.types import Buffer, Expr, Extent, Stmt
 from tvmops._core.workload import Scalar
-from tvmops.schedule._ir.frame import Frame, elements
+from tvmops.schedule._ir.frame import Frame, assertion, elements
 from tvmops.schedule._ir.graph import cast_index
 from tvmops.schedule._ir.indexing import at_least, constant, round_up
 from tvmops.schedule._ir.vectors import Memory, broadcast, cast, lanes_of, zeros
@@ -130,6 +130,10 @@ class Loops(Frame):
 
     def emit(self, statement: Stmt) -> None:
         self._bodies[-1].append(statement)
+
+    def require_here(self, condition: Expr, message: str) -> None:
+        """`require`, for a condition on the data. It must stand outside any parallel loop."""
+        self.emit(assertion(condition, message))
 
     def loop(
         self,

@@ -5,13 +5,13 @@ from __future__ import annotations
 from tvm import te
 
 from tvmops._core.checks import MAX_SIDE, is_static
-from tvmops.compute.deformable_conv2d import Deformable
+from tvmops.compute._window import Window
 from tvmops.schedule._ir.frame import Frame
 
 
-def require_exact_coordinates(frame: Frame, problem: Deformable) -> None:
+def require_exact_coordinates(frame: Frame, window: Window, name: str = "data") -> None:
     """What the compute checks of a size that it knows."""
-    for size, padding in zip(problem.window.size, problem.window.most_padding, strict=True):
+    for size, padding in zip(window.size, window.most_padding, strict=True):
         if not is_static(size):
-            message = f"data: expected sides from 1 to {MAX_SIDE} with padding"
+            message = f"{name}: expected sides from 1 to {MAX_SIDE} with padding"
             frame.require(te.all(size > 0, size <= MAX_SIDE - sum(padding)), message)

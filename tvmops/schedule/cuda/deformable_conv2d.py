@@ -146,7 +146,7 @@ class _Kernel:
 
 
 def _emit(nest: GpuNest, problem: Deformable, gpu: Gpu, config: Config) -> None:
-    require_exact_coordinates(nest, problem)
+    require_exact_coordinates(nest, problem.window)
     _Kernel(nest, problem, Tiling(problem, **config)).emit()
 
 

@@ -34,7 +34,7 @@ def weight_or_zero(problem: Deformable, kernel: Memory, g: Expr, o: Expr, entry:
 
 
 def _emit(nest: GpuNest, problem: Deformable, gpu: Gpu, config: Config) -> None:
-    require_exact_coordinates(nest, problem)
+    require_exact_coordinates(nest, problem.window)
     product, splits, entries = sizes.product_of(config), config["splits"], sizes.entries(problem)
     depth, outputs, run = product.depth, problem.group_outputs, channel_run(problem)
     steps = ceil_div(entries, splits * depth)

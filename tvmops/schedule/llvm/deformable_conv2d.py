@@ -202,7 +202,7 @@ class _Kernel:
 
 
 def _emit(nest: CpuNest, problem: Deformable, cpu: Cpu, config: Config) -> None:
-    require_exact_coordinates(nest, problem)
+    require_exact_coordinates(nest, problem.window)
     _Kernel(nest, problem, Tiling.of(problem, cpu, config)).emit()
 
 

@@ -261,7 +261,7 @@ class _Kernel:
 
 def _emit(nest: CpuNest, gradient: Gradient[Deformable], cpu: Cpu, config: Config) -> None:
     problem = gradient.forward
-    require_exact_coordinates(nest, problem)
+    require_exact_coordinates(nest, problem.window)
     kernel = _Kernel(nest, gradient, Tiling(problem, cpu, **config))
     if gradient.wants("data", "offset", "mask", "kernel"):
         kernel.write()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib.abc
 import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
@@ -30,6 +32,20 @@ def _rebind(pairs: Sequence[tuple[object, object]]) -> None:
             # `vars` would make a lazy module load.
             names = object.__getattribute__(module, "__dict__")
             names.update({k: by_id[id(v)] for k, v in list(names.items()) if id(v) in by_id})
+
+
+def supply_if_absent(names: Sequence[str], undo: ExitStack) -> None:
+    """Importing one of these gives an empty module, where it would have failed."""
+
+    class LastResort(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+        def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+            return ModuleSpec(name, self) if name in names else None
+
+        def exec_module(self, module: ModuleType) -> None:
+            undo.callback(sys.modules.pop, module.__name__, None)
+
+    sys.meta_path.append(finder := LastResort())
+    undo.callback(sys.meta_path.remove, finder)
 
 
 def has_parameters(name: str, found: Sequence[str], expected: Sequence[str]) -> bool:

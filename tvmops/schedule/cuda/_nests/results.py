@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from tvm import te, tirx
-
 from tvmops._core.types import Expr
+from tvmops.compute import _gather
 from tvmops.compute._gradient import Gradient
 from tvmops.compute._problem import arrange
 from tvmops.compute._sampler import Corner
 from tvmops.compute.deformable_conv2d import Deformable
-from tvmops.schedule._ir.indexing import ceil_div
 from tvmops.schedule._ir.vectors import Memory, cast, zeros
 from tvmops.schedule._shared.deformable import require_exact_coordinates
 from tvmops.schedule.cuda._nests.nest import GpuNest
-from tvmops.schedule.cuda._nests.sampling import sample_at
-
-# Of neighbouring samples, which the repeatable gradient passes over together.
-_CHUNK = 64
+from tvmops.schedule.cuda._nests.sampling import pixel_of, sample_at
+from tvmops.schedule.cuda._nests.scatter import scatter_in_order
 
 
 class SplitOutput:
@@ -98,8 +95,7 @@ class CoordinateGradients:
 class InputGradient:
     """Takes the columns' gradient, and scatters it to each sample's corners with atomics.
 
-    To be repeatable it keeps that gradient whole instead. A thread then owns one row of one input
-    channel, and goes in order through the samples that reach it.
+    To be repeatable it keeps that gradient whole instead, and scatters it in order at the end.
     """
 
     def __init__(self, nest: GpuNest, problem: Deformable, repeatable: bool) -> None:
@@ -142,43 +138,16 @@ class InputGradient:
 
     def _gather(self, columns: Memory) -> None:
         nest, problem = self._nest, self._problem
-        pixels = nest.jobs(*problem.window.out_size)
-        shape = (problem.batch, problem.offset_groups, problem.taps, ceil_div(pixels.count, _CHUNK))
-        reach = nest.scratch("reach", "int32", *shape, 2)
+        queries, area = nest.jobs(*problem.window.out_size), math.prod(problem.window.size)
 
-        def each_corner(
-            n: Expr, group: Expr, tap: Expr, chunk: Expr, visit: Callable[..., None]
-        ) -> None:
-            for i in nest.loop(te.min(pixels.count - chunk * _CHUNK, _CHUNK)):
-                pixel = (n, *pixels(chunk * _CHUNK + i))
-                sample = sample_at(nest, problem, pixel, group, tap)
-                for corner in problem.sampler.corners(*sample):
-                    with nest.when(corner.on_map):
-                        visit(pixel, corner)
+        def corners(n: Expr, group: Expr, tap: Expr, q: Expr) -> list[_gather.Corner]:
+            found = problem.sampler.corners(*sample_at(nest, problem, (n, *queries(q)), group, tap))
+            return [_gather.Corner(pixel_of(problem, 0, c), c.on_map, c.weight) for c in found]
 
-        for at in nest.each(*shape):
-            top, bottom = nest.register("int32"), nest.register("int32")
-            top.set(tirx.max_value("int32"))
-
-            def widen(_: Sequence[Expr], corner: Corner) -> None:
-                top.set(te.min(top.value, corner.row))
-                bottom.set(te.max(bottom.value, corner.row))
-
-            each_corner(at[0], at[1], at[2], at[3], widen)
-            for i, bound in enumerate((top, bottom)):
-                nest.store(reach, [*at, i], bound.value)
-
-        for n, y, c in nest.each(problem.batch, problem.window.size[0], problem.channels):
-            for tap, chunk in nest.grid(*reach.shape[2:4]):
-
-                def add(pixel: Sequence[Expr], corner: Corner) -> None:
-                    with nest.when(corner.row == y):
-                        term = corner.weight * columns(*pixel, tap, c)
-                        nest.add(self._sums, [n, y, corner.column, c], term)
-
-                where = (n, c // problem.offset_channels, tap, chunk)
-                with nest.when(tirx.all(reach(*where, 0) <= y, y <= reach(*where, 1))):
-                    each_corner(*where, add)
+        sums = self._sums.view(problem.batch, nest.extent("area", area), problem.channels)
+        table = columns.view(problem.batch, queries.count, *columns.shape[3:])
+        extents = (problem.offset_groups, problem.taps, queries.count)
+        scatter_in_order(nest, sums, extents, corners, lambda n, tap, q, c: table(n, q, tap, c))
 
 
 class GradientKernels(Protocol):
@@ -190,7 +159,7 @@ class GradientKernels(Protocol):
 
 def emit_gradients(nest: GpuNest, gradient: Gradient[Deformable], kernels: GradientKernels) -> None:
     problem = gradient.forward
-    require_exact_coordinates(nest, problem)
+    require_exact_coordinates(nest, problem.window)
     if gradient.wants("data"):
         data_grad = InputGradient(nest, problem, gradient.deterministic)
         kernels.sample_grads(data_grad)

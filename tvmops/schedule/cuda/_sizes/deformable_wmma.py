@@ -28,9 +28,11 @@ _SAMPLE, _COPY, _PRODUCT, _FRAGMENT, _PARTIAL = 12, 1, 1 / 16, 1 / 2, 40
 
 
 def applies(problem: Deformable, gpu: Gpu) -> bool:
-    """A vector must lie within one sample. A wider result would show the columns' rounding."""
+    """A vector must lie within one sample. The samples' rounding would show in a wider result,
+    and pass our tolerance where there are too few taps to even it out."""
     whole = channel_run(problem) % LANES == problem.group_outputs % LANES == 0
-    return whole and problem.dtype in gpu.matrix_types and problem.out_dtype == problem.dtype
+    narrow = problem.dtype in gpu.matrix_types and problem.out_dtype == problem.dtype
+    return whole and narrow and problem.taps >= 4
 
 
 def product_of(config: Config, across_depth: bool = False) -> MatrixProduct:
