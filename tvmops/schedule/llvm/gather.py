@@ -4,7 +4,7 @@ For each query, vectors over its heads and points find every corner's address an
 then adds up its corners' channels in registers.
 
 A corner off the map reads the first pixel, with a weight of zero, so the hot loop has no branch.
-That is exact unless the pixel is infinite. A query whose result is not finite is therefore done
+That is exact unless the pixel is infinite. A query whose result holds a NaN is therefore done
 again, corner by corner.
 """
 
@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 
-from tvm import te, tirx
+from tvm import tirx
 
 from tvmops._core.types import Expr
 from tvmops.compute._gather import Gather, Level
@@ -25,7 +25,7 @@ from tvmops.schedule.llvm._chip import Cpu
 from tvmops.schedule.llvm._nests.nest import CpuNest
 from tvmops.schedule.llvm._nests.points import Points, checked_levels
 
-TILES = (4, 16, 64)
+TILES = (1, 2, 4, 8, 16)
 
 
 def _space(problem: Gather, cpu: Cpu) -> Space:
@@ -36,7 +36,7 @@ def _default(problem: Gather, cpu: Cpu) -> Config:
     """Eight independent sums hide a multiply-add's latency."""
     lanes = cpu.lanes(problem.accumulator)
     vectors = max(1, Blocks.of(problem.depth, 4 * lanes).width // lanes)
-    return {"tile": 16, "vectors": vectors, "chains": min(4, 8 // vectors), "unroll": 4}
+    return {"tile": 4, "vectors": vectors, "chains": min(4, 8 // vectors), "unroll": 4}
 
 
 def _carefully(
@@ -64,10 +64,7 @@ def _emit(nest: CpuNest, problem: Gather, cpu: Cpu, config: Config) -> None:
     lanes, chains = min(blocks.width, points.lanes), min(config["chains"], problem.corner_count)
     starts, queries = range(0, blocks.width, lanes), tables.queries.count
     for n, t in nest.parallel(problem.batch, ceil_div(queries, tile)):
-        points.allocate()
-        image = nest.hidden(tables.source.address([n, 0, 0]))
-        for q in nest.loop(te.min(queries, (t + 1) * tile), start=t * tile):
-            points.find(n, q, 0, nowhere=0)
+        for q, row in points.of_tile(n, t, tile, 0, nowhere=0):
             check = nest.register(dtype, lanes)
             for head, block in nest.grid(problem.heads, blocks.count):
                 first = blocks.index(block, 0)
@@ -76,10 +73,10 @@ def _emit(nest: CpuNest, problem: Gather, cpu: Cpu, config: Config) -> None:
                     for point in nest.unrolled(count):
                         slot = head * problem.points + start + point
                         for i in range(problem.corner_count):
-                            at = nest.let(points.addresses(i, slot))
-                            weight = nest.let(broadcast(points.weights(i, slot), lanes))
+                            at = nest.let(points.addresses(row, i, slot))
+                            weight = nest.let(broadcast(points.weights(row, i, slot), lanes))
                             for c, total in zip(starts, sums[i % chains], strict=True):
-                                value = tables.source.view(0)(image + first + c + at, lanes=lanes)
+                                value = tables.source.view(0)(first + c + at, lanes=lanes)
                                 total.add(weight * cast(value, dtype))
                 for c, *chained in zip(starts, *sums, strict=True):
                     total = nest.let(functools.reduce(tirx.Add, (each.value for each in chained)))

@@ -62,7 +62,7 @@ def _default(gradient: Gradient[Gather], cpu: Cpu) -> Config:
         finding = 40 * ceil_div(slots, cpu.lanes(problem.accumulator)) + 20
         return float(rounds * (finding + scattered * 4 * (1 + 2 * config["vectors"])))
 
-    settings = itertools.product(*(choices | {"tile": (16,)}).values())
+    settings = itertools.product(*(choices | {"tile": (4,)}).values())
     return min((dict(zip(choices, values, strict=True)) for values in settings), key=time)
 
 
@@ -72,25 +72,24 @@ def _coordinates(
     points, dtype = Points(nest, problem, tables, levels, problem.heads), problem.accumulator
     lanes, queries, corners = _lanes(problem, nest.chip), tables.queries.count, problem.corner_count
     for n, t in nest.parallel(problem.batch, ceil_div(queries, tile)):
-        points.allocate()
         dots = nest.scratch("dots", dtype, corners, points.padded)
         found = nest.scratch("found", dtype, 3, points.padded)
-        image = nest.hidden(tables.source.address([n, 0, 0]))
-        for q in nest.loop(te.min(queries, (t + 1) * tile), start=t * tile):
-            points.find(n, q, 0, nowhere=0, for_gradient=True)
-            row = nest.hidden(tables.read("grad").address([n, q, 0]))
+        for q, row in points.of_tile(n, t, tile, 0, nowhere=0, for_gradient=True):
+            grads = nest.hidden(tables.read("grad").address([n, q, 0]))
             for vector, i in nest.grid(points.padded // lanes, corners):
                 sums = [nest.register(dtype, lanes) for _ in range(lanes)]
                 for step in nest.loop(problem.depth // lanes):
                     for lane, total in enumerate(sums):
                         slot, c = vector * lanes + lane, step * lanes
-                        at, own = map(nest.let, (points.addresses(i, slot), points.channel(slot)))
-                        value = tables.source.view(0)(image + c + at, lanes=lanes)
-                        grad = tables.read("grad").view(0)(row + c + own, lanes=lanes)
+                        at, own = map(
+                            nest.let, (points.addresses(row, i, slot), points.channel(slot))
+                        )
+                        value = tables.source.view(0)(c + at, lanes=lanes)
+                        grad = tables.read("grad").view(0)(grads + c + own, lanes=lanes)
                         total.add(cast(value, dtype) * cast(grad, dtype))
                 nest.store(dots, [i, vector * lanes], nest.totals([total.value for total in sums]))
             for slot in points.each_slot():
-                sample = points.sample(slot)
+                sample = points.sample(row, slot)
                 kept = [
                     tirx.Select(corner.on_map, dots(i, slot), zeros(dtype))
                     for i, corner in enumerate(problem.corners(sample))
@@ -121,12 +120,12 @@ def _values(
     bounds = [0, *itertools.accumulate(counts)]
     jobs = (problem.batch, problem.heads // heads, problem.depth // width, len(counts))
     for n, group, block, part in nest.parallel(*jobs):
-        points.allocate()
         start, stop = (nest.hidden(pick(part, each)) for each in (bounds[:-1], bounds[1:]))
         first = nest.hidden(group * heads * problem.depth + block * width)
-        image = nest.hidden(sums.address([n, 0, first]))
-        for q in nest.loop(tables.queries.count):
-            points.find(n, q, group * heads, nowhere=-1)
+        tiles = nest.loop(ceil_div(tables.queries.count, tile := config["tile"]))
+        for q, row in (
+            each for t in tiles for each in points.of_tile(n, t, tile, group * heads, -1)
+        ):
             for head in nest.loop(heads):
                 grads = {
                     c: nest.let(
@@ -142,11 +141,11 @@ def _values(
                 for point in nest.loop(stop, start=start):
                     for i in range(problem.corner_count):
                         slot = head * problem.points + point
-                        at = nest.let(points.addresses(i, slot))
+                        at = nest.let(points.addresses(row, i, slot))
                         with nest.when(at >= 0):
-                            weight = nest.let(broadcast(points.weights(i, slot), lanes))
+                            weight = nest.let(broadcast(points.weights(row, i, slot), lanes))
                             for c, grad in grads.items():
-                                nest.add(sums.view(0), [image + c + at], weight * grad)
+                                nest.add(sums.view(0), [block * width + c + at], weight * grad)
     if sums is not out:
         for index in nest.each(*out.shape):
             nest.store(out, index, sums(*index))

@@ -1,4 +1,4 @@
-"""Where one query of a gather samples, worked out in vectors that run over its heads and points."""
+"""Where a gather's queries sample, worked out in vectors that run over their heads and points."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tvm import tirx
 from tvmops._core.types import Expr
 from tvmops.compute._gather import Gather, Level, Sample
 from tvmops.schedule._ir.indexing import round_up
-from tvmops.schedule._ir.vectors import Memory, cast, shuffle
+from tvmops.schedule._ir.vectors import Memory, cast, shuffle, zeros
 from tvmops.schedule._shared.gather import Tables
 from tvmops.schedule.llvm._nests.nest import CpuNest
 
@@ -37,15 +37,6 @@ class Points:
             for i, value in enumerate([*problem.constants(levels, slot % problem.points), channel]):
                 nest.store(self._constants, [i, slot], value)
 
-    def allocate(self) -> None:
-        """A thread's own tables. Slots past the last keep harmless values."""
-        nest, dtype, corners = self._nest, self._problem.accumulator, self._problem.corner_count
-        self.given = nest.scratch("given", dtype, 3, self.padded)
-        self._positions = nest.scratch("positions", dtype, 2, self.padded)
-        self.addresses = nest.scratch("addresses", "int32", corners, self.padded)
-        self.weights = nest.scratch("weights", dtype, corners, self.padded)
-        nest.clear(self.given)
-
     def channel(self, slot: Expr) -> Expr:
         """The first of its head's, from the first head's."""
         return self._constants(self._constants.shape[0] - 1, slot)
@@ -55,38 +46,61 @@ class Points:
             for lane in self._nest.vectorized(self.lanes):
                 yield vector * self.lanes + lane
 
-    def sample(self, slot: Expr) -> Sample:
+    def sample(self, row: Expr, slot: Expr) -> Sample:
         constants = [self._constants(i, slot) for i in range(self._constants.shape[0] - 1)]
-        return Sample(constants, [self._positions(i, slot) for i in (0, 1)], self.given(2, slot))
+        positions = [self._positions(row, axis, slot) for axis in (0, 1)]
+        return Sample(constants, positions, self._given(row, 2, slot))
 
-    def find(self, n: Expr, q: Expr, head: Expr, nowhere: int, for_gradient: bool = False) -> None:
-        """Fills `weights`, and `addresses` within an image from the first head's first channel.
-        A corner off the map gets the address `nowhere`."""
+    def of_tile(
+        self, n: Expr, t: Expr, tile: int, head: Expr, nowhere: int, for_gradient: bool = False
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """Yields each of a tile's queries, and its row in `weights` and `addresses`.
+
+        Those are of a head's first channel; a corner off the map has the address `nowhere`.
+        """
         nest, problem, dtype = self._nest, self._problem, self._problem.accumulator
-        for slot, lanes, places in self._runs(head):
-            pairs, weights = (
-                nest.let(cast(self._tables.read(key)(n, q, column, lanes=count), dtype))
-                for (key, column), count in zip(places[1:], (2 * lanes, lanes), strict=True)
-            )
-            for axis in (0, 1):
-                nest.store(
-                    self.given, [axis, slot], shuffle([pairs], range(1 - axis, 2 * lanes, 2))
+        self._given = given = nest.scratch("given", dtype, tile, 3, self.padded)
+        self._positions = nest.scratch("positions", dtype, tile, 2, self.padded)
+        self.addresses, self.weights = (
+            nest.scratch("corners", each, tile, problem.corner_count, self.padded)
+            for each in ("int32", dtype)
+        )
+        origin = nest.hidden(self._tables.source.address([n, 0, head * problem.depth]))
+        first, rows = t * tile, nest.hidden(tirx.min(tile, self._tables.queries.count - t * tile))
+        for row in nest.loop(rows):
+            for i in range(3) if self._heads * problem.points < self.padded else ():
+                nest.store(given, [row, i, self.padded - self.lanes], zeros(dtype, self.lanes))
+            for slot, lanes, places in self._runs(head):
+                pairs, weights = (
+                    nest.let(
+                        cast(self._tables.read(key)(n, first + row, column, lanes=count), dtype)
+                    )
+                    for (key, column), count in zip(places[1:], (2 * lanes, lanes), strict=True)
                 )
-            nest.store(self.given, [2, slot], weights)
-        query = list(map(nest.hidden, self._tables.queries(q)))
-        for slot in self.each_slot():
-            sample, given = self.sample(slot), [self.given(axis, slot) for axis in (0, 1)]
-            for axis, at in enumerate(
-                problem.positions(sample.constants, query, given, for_gradient)
-            ):
-                nest.store(self._positions, [axis, slot], at)
-            for i, (pixel, on_map, weight) in enumerate(problem.corners(sample)):
-                address = pixel * problem.channels + self.channel(slot)
-                nest.store(self.addresses, [i, slot], tirx.Select(on_map, address, nowhere))
-                nest.store(self.weights, [i, slot], weight)
+                for axis in (0, 1):
+                    nest.store(
+                        given, [row, axis, slot], shuffle([pairs], range(1 - axis, 2 * lanes, 2))
+                    )
+                nest.store(given, [row, 2, slot], weights)
+        for row in nest.loop(rows):
+            query = list(map(nest.hidden, self._tables.queries(first + row)))
+            for slot in self.each_slot():
+                sample, own = self.sample(row, slot), [given(row, axis, slot) for axis in (0, 1)]
+                for axis, at in enumerate(
+                    problem.positions(sample.constants, query, own, for_gradient)
+                ):
+                    nest.store(self._positions, [row, axis, slot], at)
+                for i, (pixel, on_map, weight) in enumerate(problem.corners(sample)):
+                    address = origin + pixel * problem.channels + self.channel(slot)
+                    nest.store(
+                        self.addresses, [row, i, slot], tirx.Select(on_map, address, nowhere)
+                    )
+                    nest.store(self.weights, [row, i, slot], weight)
+        for row in nest.loop(rows):
+            yield first + row, row
 
     def store_gradients(self, n: Expr, q: Expr, found: Memory) -> None:
-        """From a table like `given`, for all the heads."""
+        """From `found[y, x or weight, slot]`, for all the heads."""
         nest, result = self._nest, self._tables.result
         for slot, lanes, (_, (pairs, first), (weights, column)) in self._runs(0):
             if nest.wants(pairs) and lanes == 1:
