@@ -19,11 +19,11 @@ TYPES = ["float16", "bfloat16", "float64"]
 
 
 def in_turns(cases_of):
-    """Every operator with every case. A gradient's layouts and ranks share one schedule, and to
-    keep this quick they take the cases in turns."""
+    """Every operator with every case. A gradient's layouts and ranks share one schedule, as do
+    DCNv3 and DCNv4, and to keep this quick they take the cases in turns."""
     pairs = []
     for i, op in enumerate(OTHERS):
-        shared = re.search("_n[cdhw]+_grad", op)
+        shared = re.search("_n[cdhw]+_grad|dcnv", op)
         pairs += [(op, c) for j, c in enumerate(cases_of(op)) if not shared or (i + j) % 2 == 0]
     return pytest.mark.parametrize(("op", "case"), pairs)
 

@@ -44,6 +44,16 @@ def fixed_sizes(op, rng, large=False):
         return {"dtype": dtype, "alpha": pick([0.0, 0.1, 1.0, -2.0])}
     if op.startswith("sparse"):
         return {"dtype": dtype, "channels": channels, "training": rng.random() < 0.7}
+    if op.startswith("deform_attention"):
+        levels = pick([1, 2, 3, 4], (8,))
+        return {
+            "dtype": dtype,
+            "levels": levels,
+            "heads": pick([1, 2, 3, 8], (16, 64)),
+            "depth": channels,
+            "points": pick([1, 4, 5, tuple(pick([1, 3, 6]) for _ in range(levels))], (32,)),
+            "method": pick(["bilinear", "bilinear", "discrete"]),
+        }
     if op.startswith("carafe"):
         groups = pick([1, 1, 2, 3], (16,))
         return {
@@ -77,6 +87,15 @@ def fixed_sizes(op, rng, large=False):
     if op.startswith("depthwise"):
         return window | {"channels": channels, "multiplier": pick([1, 1, 1, 2, 3], (8, 32))}
     groups = pick([d for d in (1, 1, 1, 2, 3, 4, channels) if channels % d == 0])
+    if op.startswith("dcn"):
+        del window["bias"]
+        centred = kernel[0] * kernel[1] % 2 and kernel != (1, 1)
+        return window | {
+            "channels": channels,
+            "groups": groups,
+            "offset_scale": pick([1.0, 1.0, 2.0, 0.5]),
+            "remove_center": bool(centred and rng.random() < 0.3),
+        }
     return window | {
         "channels": channels,
         "groups": groups,
@@ -95,7 +114,8 @@ def dynamic_sizes(op, fixed, rng, large=False):
     if not isinstance(fixed.get("padding", ""), str):
         reach = ((k - 1) * d for k, d in zip(fixed["kernel"], fixed["dilation"], strict=True))
         sides = [side + extra for side, extra in zip(sides, reach, strict=True)]
-    return {"size": tuple(sides), "batch": rng.choice([0, 1, 1, 1, 1, 2, 2, 3] + [100] * large)}
+    sizes = {"size": tuple(sides), "batch": rng.choice([0, 1, 1, 1, 1, 2, 2, 3] + [100] * large)}
+    return sizes | ({"queries": rng.choice([0, 1, 7, 33])} if "attention" in op else {})
 
 
 def _plant(array, values, rng):
@@ -107,6 +127,8 @@ def _plant(array, values, rng):
 
 def _guarded(array, shift):
     """A copy between zones of NaN, and a check that those are as they were."""
+    if array.dtype.kind == "i":
+        return array, lambda: None
     memory = np.full(array.size + 2 * _GUARD, np.nan, array.dtype)
     start = _GUARD - shift
     memory[start : start + array.size] = array.ravel()
@@ -193,8 +215,8 @@ def try_seed(op, seed):
     activations = 2 if "grad" in operator.name else 1
     for case, call in enumerate(calls):
         inputs = operator.inputs(call, np.random.default_rng([seed, case]))
-        if operator.name.startswith("deformable") and case % 2:
-            _plant(inputs[activations], _WILD_OFFSETS, rng)
+        if operator.name.startswith(("deform", "dcnv3")) and case % 2:
+            _plant(inputs[activations + ("attention" in op)], _WILD_OFFSETS, rng)
         if poisoned[case]:
             _plant(inputs[rng.randrange(activations)], [rng.choice([np.inf, -np.inf, np.nan])], rng)
         with np.errstate(all="ignore"):

@@ -15,6 +15,8 @@ from tvmops._tools.suites._suite import Run
 from tvmops._tools.suites.deformable import SUITE, onnx_node
 from tvmops.testing._examples import EXAMPLES
 
+_PACKAGES = {"detector": ("mmdet", "mmcv"), "transformer": ("transformers",)}
+
 
 @dataclass(frozen=True)
 class Model:
@@ -55,7 +57,7 @@ def _network(label: str, network: str, *arguments: Any, dense: bool = False) -> 
         label,
         {name: functools.partial(_torch, network, arguments, form) for name, form in forms.items()},
         steps=("inference", "training step"),
-        packages=("mmdet", "mmcv") if network == "detector" else ("torchvision",),
+        packages=_PACKAGES.get(network, ("torchvision",)),
     )
 
 
@@ -99,6 +101,10 @@ MODELS = (
         )
     ),
     _network("BiRefNet decoder", "birefnet_decoder", dense=True),
+    *(
+        _network(name, "transformer", name)
+        for name in ("Deformable DETR", "Mask2Former", "RT-DETR")
+    ),
     _network("RepLKNet stage", "replknet_stage"),
     _network("MedNeXt stage", "mednext_stage"),
     *(

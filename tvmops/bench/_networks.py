@@ -126,6 +126,31 @@ def birefnet_decoder(form: str) -> Network:
     return _on_images(nn.Sequential(block(768, 384), upsample, block(384, 192)), (768, 32, 32), 1)
 
 
+def transformer(name: str, form: str) -> Network:
+    """One of transformers' models with a ResNet-50, on an image of its usual size."""
+    import transformers
+
+    if form == "ours":
+        tvmops.torch.patch()
+    if name == "RT-DETR":
+        model, size = transformers.RTDetrForObjectDetection(transformers.RTDetrConfig()), (640, 640)
+    elif name == "Mask2Former":
+        backbone = transformers.ResNetConfig(out_indices=[1, 2, 3, 4])
+        config = transformers.Mask2FormerConfig(backbone_config=backbone)
+        model, size = transformers.Mask2FormerForUniversalSegmentation(config), (512, 512)
+    else:
+        config = transformers.DeformableDetrConfig(
+            backbone_config=transformers.ResNetConfig(out_indices=[2, 3, 4])
+        )
+        model, size = transformers.DeformableDetrForObjectDetection(config), (640, 832)
+    for key, parameter in model.named_parameters():
+        if key.endswith("sampling_offsets.weight"):  # which start at zero, and flatter a gather
+            nn.init.normal_(parameter, std=0.1)
+    image = torch.randn(1, 3, *size)
+    key = "masks_queries_logits" if name == "Mask2Former" else "last_hidden_state"
+    return model, lambda: model(image)[key], lambda: model(image)[key].square().mean()
+
+
 def detector(config_name: str, form: str) -> Network:
     """One of mmdetection's own configs, on an image of 400 by 672."""
     if form == "ours":

@@ -25,7 +25,7 @@ from tvmops.schedule.llvm._chip import Cpu
 from tvmops.schedule.llvm._nests.nest import CpuNest
 from tvmops.schedule.llvm._nests.points import Points, checked_levels
 
-TILES = (1, 2, 4, 8, 16)
+TILES = (1, 4, 16, 32)
 
 
 def _space(problem: Gather, cpu: Cpu) -> Space:
@@ -36,7 +36,7 @@ def _default(problem: Gather, cpu: Cpu) -> Config:
     """Eight independent sums hide a multiply-add's latency."""
     lanes = cpu.lanes(problem.accumulator)
     vectors = max(1, Blocks.of(problem.depth, 4 * lanes).width // lanes)
-    return {"tile": 4, "vectors": vectors, "chains": min(4, 8 // vectors), "unroll": 4}
+    return {"tile": 16, "vectors": vectors, "chains": min(4, 8 // vectors), "unroll": 4}
 
 
 def _carefully(

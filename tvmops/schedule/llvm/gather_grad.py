@@ -62,7 +62,7 @@ def _default(gradient: Gradient[Gather], cpu: Cpu) -> Config:
         finding = 40 * ceil_div(slots, cpu.lanes(problem.accumulator)) + 20
         return float(rounds * (finding + scattered * 4 * (1 + 2 * config["vectors"])))
 
-    settings = itertools.product(*(choices | {"tile": (4,)}).values())
+    settings = itertools.product(*(choices | {"tile": (16,)}).values())
     return min((dict(zip(choices, values, strict=True)) for values in settings), key=time)
 
 

@@ -34,6 +34,8 @@ template <typename T> T min(T a, T b) { return b < a ? b : a; }
 template <typename T> T max(T a, T b) { return a < b ? b : a; }
 inline float min(float a, float b) { return fminf(a, b); }
 inline float max(float a, float b) { return fmaxf(a, b); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 template <typename T> T atomicAdd(T* sum, T value) { return std::exchange(*sum, *sum + value); }
 
 namespace runner {

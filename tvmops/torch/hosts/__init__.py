@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from types import ModuleType
 
 from tvmops.torch.hosts import _attention, _dcn, _mmcv, _torchvision
-from tvmops.torch.hosts._replace import supply_if_absent
+from tvmops.torch.hosts._replace import supply
 
 __all__: list[str] = []
 
@@ -23,8 +23,8 @@ HOOKS: dict[str, Callable[[ModuleType, ExitStack], None]] = {
 
 def supply_extensions(undo: ExitStack) -> None:
     """Lets libraries be imported whose compiled parts were never built."""
-    supply_if_absent((_attention.EXTENSION, _dcn.EXTENSION), undo)
-    _dcn.supply_dcnv3(undo)
+    supply(_attention.EXTENSION, dict, undo)
+    _dcn.supply_modules(undo)
 
 
 def is_gather(layer: object) -> bool:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from tvmops.torch._gather import dcnv3, dcnv4
-from tvmops.torch.hosts._replace import has_parameters, replace_attribute
+from tvmops.torch.hosts._replace import has_parameters, replace_attribute, supply
 
-EXTENSION = "DCNv4.ext"
 _V3 = "ops_dcnv3.functions.dcnv3_func"
 _OPTIONS = (
     "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w group group_channels "
@@ -43,16 +42,27 @@ def _replace_apply(
         replace_attribute(function, "apply", staticmethod(served), undo)
 
 
-def supply_dcnv3(undo: ExitStack) -> None:
-    """InternImage's own file cannot be imported without its compiled package, so this is found first."""
-    if _V3 not in sys.modules:
-        sys.modules[_V3] = module = ModuleType(_V3)
-        undo.callback(sys.modules.pop, _V3, None)
-        apply = functools.partial(_apply, dcnv3, 3)
-        vars(module).update(
-            DCNv3Function=SimpleNamespace(apply=apply),
-            dcnv3_core_pytorch=lambda *given: apply(*given[:14], None, *given[14:]),
-        )
+def _dcnv3_functions() -> dict[str, object]:
+    apply = functools.partial(_apply, dcnv3, 3)
+    return {
+        "DCNv3Function": SimpleNamespace(apply=apply),
+        "dcnv3_core_pytorch": lambda *given: apply(*given[:14], None, *given[14:]),
+    }
+
+
+def _flash_attention() -> dict[str, object] | None:
+    def refuse(*_: object) -> NoReturn:
+        raise NotImplementedError("FlashDeformAttn needs a GPU: use tvmops.torch.deform_attention")
+
+    stub = {"FlashDeformAttnFunction": SimpleNamespace(apply=refuse)}
+    return None if torch.cuda.is_available() else dict(stub)
+
+
+def supply_modules(undo: ExitStack) -> None:
+    """On import, InternImage's file looks up its compiled package, and one of DCNv4's a GPU."""
+    supply(_V3, _dcnv3_functions, undo, first=True)
+    supply("DCNv4.functions.flash_deform_attn_func", _flash_attention, undo, first=True)
+    supply("DCNv4.ext", dict, undo)
 
 
 HOOKS: dict[str, Callable[[ModuleType, ExitStack], None]] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.abc
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -34,17 +34,24 @@ def _rebind(pairs: Sequence[tuple[object, object]]) -> None:
             names.update({k: by_id[id(v)] for k, v in list(names.items()) if id(v) in by_id})
 
 
-def supply_if_absent(names: Sequence[str], undo: ExitStack) -> None:
-    """Importing one of these gives an empty module, where it would have failed."""
+def supply(
+    name: str,
+    contents: Callable[[], dict[str, object] | None],
+    undo: ExitStack,
+    first: bool = False,
+) -> None:
+    """Importing `name` gives a module of `contents()`, unless that is None. Only if `first` does it
+    hide one that is installed."""
 
-    class LastResort(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-        def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
-            return ModuleSpec(name, self) if name in names else None
+    class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+        def find_spec(self, wanted: str, *_: object, **__: object) -> ModuleSpec | None:
+            return ModuleSpec(name, self) if wanted == name and contents() is not None else None
 
         def exec_module(self, module: ModuleType) -> None:
-            undo.callback(sys.modules.pop, module.__name__, None)
+            vars(module).update(contents() or {})
+            undo.callback(sys.modules.pop, name, None)
 
-    sys.meta_path.append(finder := LastResort())
+    sys.meta_path.insert(0 if first else len(sys.meta_path), finder := Finder())
     undo.callback(sys.meta_path.remove, finder)
 
 
