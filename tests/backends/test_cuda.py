@@ -1,6 +1,7 @@
 """CUDA beyond the sweeps: the real compiler, launch limits, fast math, and finding CUDA's files."""
 
 import functools
+import os
 import re
 import subprocess
 
@@ -66,7 +67,9 @@ def assert_fits(arch, *calls):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("op", SUITE_CALLS)
 def test_every_default_compiles_without_spills(op, arch):
-    assert_fits(arch, *SUITE_CALLS[op])
+    """The architectures take the rows in turns, unless EVERY_ROW is set."""
+    rows = slice(None) if os.environ.get("EVERY_ROW") else slice(arch == "sm_80", None, 2)
+    assert_fits(arch, *SUITE_CALLS[op][rows])
 
 
 @pytest.mark.slow

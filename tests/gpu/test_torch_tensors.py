@@ -124,6 +124,26 @@ def test_deterministic_algorithms(monkeypatch):
         torch.use_deterministic_algorithms(False)
 
 
+def test_attention_never_waits_for_its_shapes():
+    given = [
+        tensor.detach()
+        for tensor in tensors(
+            (1, 7, 1, 4), (1, 3, 1, 2, 2, 2), (1, 3, 1, 2, 2), dtype=torch.float32
+        )
+    ]
+    levels, (value, *tables) = [(2, 3), (1, 1)], (tensor.cuda() for tensor in given)
+    expected = ours.deform_attention(given[0], levels, *given[1:])
+    shapes, graph = torch.tensor(levels).cuda(), torch.cuda.CUDAGraph()
+    torch.testing.assert_close(ours.deform_attention(value, levels, *tables).cpu(), expected)
+    with torchs_own_kernels_ignored():
+        with torch.cuda.graph(graph):  # which a wait would spoil
+            found = [ours.deform_attention(value, each, *tables) for each in (shapes, levels)]
+        shapes.copy_(torch.tensor([(2, 3), (900, 900)]))
+        graph.replay()
+    assert found[0].cpu().isnan().all()
+    torch.testing.assert_close(found[1].cpu(), expected)
+
+
 def test_bfloat16_channels_last_on_tensor_cores():
     given = [torch.from_numpy(array).bfloat16() for array in INPUTS]
     last = [t.contiguous(memory_format=torch.channels_last).cuda() for t in given]

@@ -157,11 +157,12 @@ def test_one_encoder_image_has_jobs_for_64_cores():
 def test_new_sizes_compile_nothing(tmp_path):
     code = """
         import numpy as np, tvmops
-        for n, queries, levels in ((1, 5, [(2, 3), (1, 2)]), (3, 9, [(7, 5), (4, 3)]), (2, 1, [(1, 1)] * 2)):
+        for n, queries, side in ((1, 5, 2), (3, 9, 7), (2, 1, 1)):
+            levels = [(side, 3), (1, side)]
             value = np.ones((n, sum(h * w for h, w in levels), 2, 4), "f")
             weights = np.ones((n, queries, 2, 2, 3), "f")
-            out = tvmops.ops.deform_attention(value, levels, np.full((*weights.shape, 2), 0.5, "f"), weights)
-            assert (out == 6).all()
+            middle = np.full((*weights.shape, 2), 0.5, "f")
+            assert (tvmops.ops.deform_attention(value, levels, middle, weights) == 6).all()
         print(tvmops.clear_cache())
     """
     assert python(code, TVMOPS_CACHE_DIR=tmp_path) == "1"

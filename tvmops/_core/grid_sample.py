@@ -1,6 +1,6 @@
 """Deformable attention and DCNv3 from torch's standard operators, as other libraries compose them.
 
-These are what ONNX gets, what second derivatives go through, and what the benchmark times as a peer.
+ONNX gets these, second derivatives go through them, and the benchmark times them as a peer.
 """
 
 from __future__ import annotations
@@ -45,9 +45,17 @@ def deform_attention(
 
 
 def dcnv3(
-    x: Tensor, offset: Tensor, mask: Tensor, kernel: Sequence[int], groups: int, stride: Sequence[int],
-    padding: Sequence[int], dilation: Sequence[int], scale: float, remove_center: bool,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel: Sequence[int],
+    groups: int,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    scale: float,
+    remove_center: bool,
+) -> Tensor:
     import torch
 
     taps = [(j, i) for i in range(kernel[1]) for j in range(kernel[0])]

@@ -171,7 +171,7 @@ def dcnv4(
     offset_scale: float = 1.0,
     remove_center: bool = False,
 ) -> te.Tensor:
-    """`dcnv3` with each group's offsets and then its masks in one tensor, padded to a multiple of 8."""
+    """`dcnv3` with each group's offsets and masks in one tensor, padded to a multiple of 8."""
     arguments = dict(locals())
     return gather(describe(**arguments), arguments)
 

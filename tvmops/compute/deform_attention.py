@@ -171,7 +171,7 @@ def check_levels(shapes: Any, pixels: int) -> tuple[tuple[int, ...], ...]:
         )
     if (total := sum(height * width for height, width in levels)) != pixels:
         raise ValueError(
-            f"shapes: expected levels that add up to value's {pixels} pixels, got {total} in {levels}"
+            f"shapes: expected a total of value's {pixels} pixels, got {total} in {levels}"
         )
     return levels
 

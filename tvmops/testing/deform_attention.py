@@ -131,7 +131,7 @@ def _size_with(pixels: int, levels: int) -> tuple[int, int]:
     for height in range(math.isqrt(pixels), 0, -1):
         width = bisect.bisect_left(
             range(pixels), pixels, key=lambda w: _pixels((height, w), levels)
-        )  # noqa: B023
+        )
         if _pixels((height, width), levels) == pixels:
             return height, width
     raise ValueError(f"value: expected the pixels of {levels} levels that halve, got {pixels}")

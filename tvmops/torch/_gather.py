@@ -29,12 +29,13 @@ def _composed_attention(
 _ATTENTION = library.differentiable(
     DEFORM_ATTENTION, DEFORM_ATTENTION_GRAD, second_order_of(_composed_attention)
 )
-_DCN = {
-    form: library.differentiable(*declarations, second_order_of(form))
-    for form, *declarations in (
-        (grid_sample.dcnv3, DCNV3, DCNV3_GRAD),
-        (grid_sample.dcnv4, DCNV4, DCNV4_GRAD),
-    )
+_DCN: dict[Any, library.Operator] = {
+    grid_sample.dcnv3: library.differentiable(
+        DCNV3, DCNV3_GRAD, second_order_of(grid_sample.dcnv3)
+    ),
+    grid_sample.dcnv4: library.differentiable(
+        DCNV4, DCNV4_GRAD, second_order_of(grid_sample.dcnv4)
+    ),
 }
 
 

@@ -62,7 +62,7 @@ class MultiScaleDeformableAttention(nn.Module):
 
     @torch.no_grad()
     def init_weights(self) -> None:
-        """Each head looks in its own direction, and its point i lies on a square of radius i + 1."""
+        """Each head has its own direction, and its point i lies on a square of radius i + 1."""
         for parameter in self.parameters():
             parameter.zero_()
         for layer in (self.value_proj, self.output_proj):
@@ -95,7 +95,8 @@ class MultiScaleDeformableAttention(nn.Module):
         ):
             given = [t if t is None else tuple(t.shape) for t in (reference_points, spatial_shapes)]
             raise ValueError(
-                f"reference_points, spatial_shapes: expected (N, Q, L, 2 or 4) and (L, 2), got {given}"
+                "reference_points and spatial_shapes: expected the shapes (N, Q, L, 2 or 4) and "
+                f"(L, 2), got {given}"
             )
         value, identity = (query if each is None else each for each in (value, identity))
         query = query if query_pos is None else query + query_pos

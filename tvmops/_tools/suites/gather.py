@@ -1,4 +1,4 @@
-"""Deformable attention as detectors and segmenters use it, and DCNv3 and DCNv4 as InternImage does."""
+"""Deformable attention in detectors and segmenters, and DCNv3 and DCNv4 in InternImage."""
 
 from __future__ import annotations
 
@@ -87,7 +87,8 @@ def _onnx(workload: Workload, arrays: list[Array]) -> tuple[bytes, dict[str, Arr
     """The `grid_sample` form. Written out, as torch in the peer's process would pin its threads."""
     from onnx import TensorProto, helper, numpy_helper
 
-    nodes, constants = [], []
+    nodes: list[Any] = []
+    constants: list[Any] = []
 
     def node(op: str, *inputs: Any, **attributes: Any) -> str:
         """Any input that is not a name is a constant."""

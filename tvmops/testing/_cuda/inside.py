@@ -41,12 +41,13 @@ def run(
                     cuda_files.library(cuda_files.DRIVER).stand_in_forget_fault()
             both.append([tensor.numpy() for tensor in tensors])
         for ascending, reverse in zip(*both, strict=True):
-            if atomics:  # sums in another order round differently
-                assert_close(ascending, reverse)
-            elif ascending.tobytes() != reverse.tobytes():
+            if ascending.tobytes() == reverse.tobytes():
+                continue
+            if not atomics:
                 raise RuntimeError(
                     "the result depends on the threads' order: is a barrier missing?"
                 )
+            assert_close(ascending, reverse)  # sums in another order round differently
         results.append(both[0])
     return results
 

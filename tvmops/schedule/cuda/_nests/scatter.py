@@ -23,8 +23,8 @@ def scatter_in_order(
     corners: Callable[[Expr, Expr, Expr, Expr], Sequence[Corner]],
     grad: Callable[[Expr, Expr, Expr, Expr], Expr],
 ) -> None:
-    """Adds to `sums[image, pixel, channel]`. `extents` are the groups of channels, taps and queries
-    of `corners(image, group, tap, query)`; a sample's gradient is `grad(image, tap, query, channel)`.
+    """Adds to `sums[image, pixel, channel]`. `extents` are the channels' groups, the taps and the
+    queries. The formulas are `corners(image, group, tap, query)` and `grad(image, tap, query, c)`.
 
     A thread owns a band of one channel's pixels, and goes through the chunks that reach it.
     """
