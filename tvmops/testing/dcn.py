@@ -86,10 +86,8 @@ def _v3_gradients(grad: Array, **given: Any) -> dict[str, Array]:
 def _v4_gradients(grad: Array, offset_mask: Array, **given: Any) -> dict[str, Array]:
     layout = [given[key] for key in ("kernel_size", "groups", "remove_center")]
     offset, mask = _apart(offset_mask, *layout)
-    found, packed = (
-        _v3_gradients(grad, offset=offset, mask=mask, **given),
-        np.zeros(offset_mask.shape),
-    )
+    found = _v3_gradients(grad, offset=offset, mask=mask, **given)
+    packed: Array = np.zeros(offset_mask.shape)
     columns = _apart(np.arange(packed.shape[-1]).reshape(1, 1, 1, -1), *layout)
     for key, own in zip(("offset", "mask"), columns, strict=True):
         packed[..., own.ravel()] = found[key]

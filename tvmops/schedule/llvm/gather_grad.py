@@ -78,15 +78,15 @@ def _coordinates(
             grads = nest.hidden(tables.read("grad").address([n, q, 0]))
             for vector, i in nest.grid(points.padded // lanes, corners):
                 sums = [nest.register(dtype, lanes) for _ in range(lanes)]
-                for step in nest.loop(problem.depth // lanes):
+                for first, count in nest.runs(problem.depth // lanes, 4):
                     for lane, total in enumerate(sums):
-                        slot, c = vector * lanes + lane, step * lanes
-                        at, own = map(
-                            nest.let, (points.addresses(row, i, slot), points.channel(slot))
-                        )
-                        value = tables.source.view(0)(c + at, lanes=lanes)
-                        grad = tables.read("grad").view(0)(grads + c + own, lanes=lanes)
-                        total.add(cast(value, dtype) * cast(grad, dtype))
+                        slot = vector * lanes + lane
+                        at = nest.let(points.addresses(row, i, slot))
+                        own = nest.let(grads + points.channel(slot))
+                        for c in ((first + step) * lanes for step in range(count)):
+                            value = tables.source.view(0)(c + at, lanes=lanes)
+                            grad = tables.read("grad").view(0)(c + own, lanes=lanes)
+                            total.add(cast(value, dtype) * cast(grad, dtype))
                 nest.store(dots, [i, vector * lanes], nest.totals([total.value for total in sums]))
             for slot in points.each_slot():
                 sample = points.sample(row, slot)
