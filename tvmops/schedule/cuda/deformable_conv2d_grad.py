@@ -2,7 +2,7 @@
 
 In the first, a block owns a tile of output pixels at one tap and a few channels. It multiplies the
 output's gradient by the weights, so that the columns' gradient lands in registers. From there each
-thread scatters it to the input's gradient, with the only atomics in this package, and takes its
+thread scatters it to the input's gradient, with atomics, and takes its
 dots with the corners. A warp's shuffles add those up for the gradients of the offsets and masks.
 
 In the second, a block owns a tile of the weights at one tap, and a split of the pixels (split-K).
