@@ -225,6 +225,7 @@ def test_mmcvs_layer_matches_ours(sides):
         "spatial_shapes": torch.tensor(LEVELS),
     }
     assert_close(own(query, **given), theirs(query, **given))
+    assert_close(own(query, residual=position, **given), theirs(query, identity=position, **given))
 
 
 def test_deformable_detrs_extension_is_supplied():
@@ -236,6 +237,8 @@ def test_deformable_detrs_extension_is_supplied():
         assert_close(extension.ms_deform_attn_forward(*arguments, 64), out)
         found = extension.ms_deform_attn_backward(*arguments, out, 64)
     assert_close(found, list(torch.autograd.grad(out, given, out.detach())), atol=1e-4, rtol=1e-4)
+    with ours.patch():  # its importers still hold the same module
+        assert_close(extension.ms_deform_attn_forward(*arguments, 64), out)
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("MultiScaleDeformableAttention")
 

@@ -1,7 +1,5 @@
 """`tvmops.torch` on a GPU: streams, the allocator, graphs, determinism and types."""
 
-import contextlib
-
 import card
 import numpy as np
 import pytest
@@ -30,18 +28,6 @@ def assert_step(found, inputs=INPUTS):
     expected = out.detach(), *torch.autograd.grad(out, leaves, torch.from_numpy(GRAD))
     for ours_, theirs in zip(found, expected, strict=True):
         assert_close(ours_.cpu().numpy(), theirs.numpy(), 1e-4)
-
-
-@contextlib.contextmanager
-def torchs_own_kernels_ignored():
-    """It launches some for its random numbers when it captures a graph."""
-    if card.IS_STAND_IN:
-        card.driver.stand_in_skip_foreign_kernels(1)
-    try:
-        yield
-    finally:
-        if card.IS_STAND_IN:
-            card.driver.stand_in_skip_foreign_kernels(0)
 
 
 def test_a_training_step_keeps_to_the_current_stream():
@@ -78,6 +64,7 @@ def test_a_call_takes_the_short_path_with_torchs_memory_and_never_waits(monkeypa
 
 @card.two_devices
 def test_another_device_than_the_current():
+    card.on_gpu([GRAD])  # or the first device would have no context to go back to
     found = step(*card.on_gpu([*INPUTS, GRAD], "cuda:1"))
     assert torch.cuda.current_device() == card.current_device() == 0
     assert {str(tensor.device) for tensor in found} == {"cuda:1"}
@@ -87,7 +74,7 @@ def test_another_device_than_the_current():
 def test_a_graph_replays_a_training_step():
     given, graph = card.on_gpu([*INPUTS, GRAD]), torch.cuda.CUDAGraph()
     step(*given)
-    with torchs_own_kernels_ignored():
+    with card.torchs_own_kernels_ignored():
         with torch.cuda.graph(graph):
             found = step(*given)
         given[0].copy_(torch.from_numpy(-INPUTS[0]))
@@ -104,7 +91,7 @@ def test_reduce_overhead(monkeypatch):
     given = card.on_gpu(INPUTS)
     for tensor in given:  # so that torch replays on them, with no copying kernel
         torch._dynamo.mark_static_address(tensor)
-    with torchs_own_kernels_ignored():
+    with card.torchs_own_kernels_ignored():
         for scale in (1, 2, 3, 4):  # it warms up, records, and replays
             given[0].copy_(torch.from_numpy(scale * INPUTS[0]))
             assert_close(compiled(*given).cpu().numpy(), scale * EXPECTED)
@@ -135,7 +122,7 @@ def test_attention_never_waits_for_its_shapes():
     expected = ours.deform_attention(given[0], levels, *given[1:])
     shapes, graph = torch.tensor(levels).cuda(), torch.cuda.CUDAGraph()
     torch.testing.assert_close(ours.deform_attention(value, levels, *tables).cpu(), expected)
-    with torchs_own_kernels_ignored():
+    with card.torchs_own_kernels_ignored():
         with torch.cuda.graph(graph):  # which a wait would spoil
             found = [ours.deform_attention(value, each, *tables) for each in (shapes, levels)]
         shapes.copy_(torch.tensor([(2, 3), (900, 900)]))

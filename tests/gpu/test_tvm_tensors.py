@@ -131,6 +131,10 @@ def test_an_exported_library_keeps_to_torchs_streams(tmp_path):
         run(*given, outs[2])
         assert_close(outs[2].cpu().numpy(), EXPECTED)
         assert_close(outs[1].cpu().numpy(), EXPECTED)
+    with card.torchs_own_kernels_ignored(), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        outs[0].copy_(outs[1])
+        with pytest.raises(RuntimeError, match="cannot capture an exported library"):
+            run(*given, outs[0])
     run(shifted(INPUTS[0], 16), *tensors()[1:], out := shifted(EXPECTED * 0, 16))
     assert_close(out.numpy(), EXPECTED)
 

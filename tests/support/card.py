@@ -1,5 +1,6 @@
 """For the tests in gpu/, which run on a real card or on the stand-in driver."""
 
+import contextlib
 import ctypes
 import functools
 
@@ -52,3 +53,15 @@ def late(tensors):
 @functools.cache
 def side_stream():
     return torch.cuda.Stream()
+
+
+@contextlib.contextmanager
+def torchs_own_kernels_ignored():
+    """It launches some for its random numbers when it captures a graph."""
+    if IS_STAND_IN:
+        driver.stand_in_skip_foreign_kernels(1)
+    try:
+        yield
+    finally:
+        if IS_STAND_IN:
+            driver.stand_in_skip_foreign_kernels(0)

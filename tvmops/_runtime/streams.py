@@ -32,8 +32,9 @@ def _current(device: tvm_ffi.Device) -> c_void_p:
 @contextlib.contextmanager
 def on_device(device: tvm_ffi.Device) -> Iterator[None]:
     """TVM makes current whichever device it touches, and leaves it so."""
-    select, before = tvm_ffi.get_global_func("__tvm_set_device"), ctypes.c_int(0)
-    with contextlib.suppress(RuntimeError):  # a thread that has chosen none is on the first
+    select, before = tvm_ffi.get_global_func("__tvm_set_device"), ctypes.c_int(device.index)
+    # A thread may have no device yet. Choosing the first for it would make a context there.
+    with contextlib.suppress(RuntimeError):
         _driver("cuCtxGetDevice", byref(before))
     select(device.dlpack_device_type(), device.index)
     try:
@@ -67,6 +68,12 @@ def ordered(device: tvm_ffi.Device, arrays: Sequence[Tensor]) -> Iterator[None]:
 def after_this_threads_last(device: tvm_ffi.Device) -> Iterator[None]:
     """For kernels that take scratch memory from TVM. Its pool hands a thread the same memory again
     as soon as a launch is queued, whatever the stream."""
+    _driver("cuStreamIsCapturing", _current(device), byref(capturing := ctypes.c_int()))
+    if capturing.value:
+        raise RuntimeError(
+            "a CUDA graph cannot capture an exported library, whose scratch memory other calls "
+            "reuse: call tvmops.ops or tvmops.torch instead"
+        )
     events = vars(_per_thread)
     if (event := events.get(str(device))) is None:
         _driver("cuEventCreate", byref(event := c_void_p()), _NO_TIMING)

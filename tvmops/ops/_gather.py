@@ -27,7 +27,7 @@ def levels_beside(value: Tensor, shapes: Any) -> Tensor:
     return _integers(check_levels(shapes, shape[1]), adapter, adapter.device(value))
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.cache  # never evicted: a captured graph may hold its address
 def _integers(levels: tuple[tuple[int, ...], ...], adapter: ArrayAdapter, device: Device) -> Tensor:
     return adapter.constant(np.array(levels, np.int64), device)
 

@@ -98,6 +98,7 @@ class MultiScaleDeformableAttention(nn.Module):
                 "reference_points and spatial_shapes: expected the shapes (N, Q, L, 2 or 4) and "
                 f"(L, 2), got {given}"
             )
+        identity = kwargs.get("residual") if identity is None else identity  # its older name
         value, identity = (query if each is None else each for each in (value, identity))
         query = query if query_pos is None else query + query_pos
         if not self.batch_first:

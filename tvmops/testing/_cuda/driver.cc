@@ -331,6 +331,9 @@ RUNTIME(cudaEventQuery, (cudaEvent_t event),
 RUNTIME(cudaEventElapsedTime, (float* ms, cudaEvent_t start, cudaEvent_t end),
   *ms = (*end->seconds - *start->seconds) * 1e3)
 RUNTIME(cudaStreamWaitEvent, (cudaStream_t on, cudaEvent_t event, unsigned),
+  if (resolved(on).capture && event->stream && event->stream != &resolved(on)) {
+    return spoil_captures("a graph waited for an event from outside it");
+  }
   if (event->stream) enqueue(resolved(on), [then = *event] { run_until(*then.stream, then.position); }))
 DRIVER(cuStreamSynchronize, (CUstream stream), return cudaStreamSynchronize(stream))
 DRIVER(cuEventCreate, (CUevent* made, unsigned), return cudaEventCreate(made))
@@ -347,6 +350,8 @@ RUNTIME(cudaStreamEndCapture, (cudaStream_t on, cudaGraph_t* graph),
   if ((*graph)->spoiled) return last_error = cudaErrorStreamCaptureInvalidated)
 RUNTIME(cudaStreamIsCapturing, (cudaStream_t on, cudaStreamCaptureStatus* status),
   *status = resolved(on).capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone)
+DRIVER(cuStreamIsCapturing, (CUstream on, CUstreamCaptureStatus* status),
+  return cudaStreamIsCapturing(on, (cudaStreamCaptureStatus*)status))
 RUNTIME(cudaStreamGetCaptureInfo, (cudaStream_t on, cudaStreamCaptureStatus* status,
     unsigned long long* id, cudaGraph_t* graph, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*),
   CUgraph_st* capture = resolved(on).capture;

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tvmops._backends import BACKENDS
 from tvmops.torch._gather import deform_attention
+from tvmops.torch._library import exporting_to_onnx
 from tvmops.torch._mmcv_attention import MultiScaleDeformableAttnFunction
 from tvmops.torch.hosts._replace import has_parameters, replace_attribute, replace_globals
 
@@ -69,7 +70,8 @@ def _forward(
     im2col_step: int,
 ) -> Tensor:
     """The tensor is on a GPU already; the list can be checked, and exported."""
-    shapes = value_spatial_shapes if value.is_cuda else value_spatial_shapes_list
+    on_gpu = value.is_cuda and not exporting_to_onnx()
+    shapes = value_spatial_shapes if on_gpu else value_spatial_shapes_list
     return deform_attention(value, shapes, sampling_locations, attention_weights)
 
 
@@ -137,7 +139,7 @@ def _extension_backward(
     step: int,
 ) -> list[Tensor]:
     given = (grad, value, locations, weights, shapes.to(value.device), None, "bilinear")
-    return torch.ops.tvmops.deform_attention_grad(*given, [True] * 3)
+    return torch.ops.tvmops.deform_attention_grad(*given, [True, True, True, False])
 
 
 def _fill_extension(module: ModuleType, undo: ExitStack) -> None:

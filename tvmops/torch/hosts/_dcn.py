@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import importlib.machinery
+import importlib.util
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from tvmops.torch._gather import dcnv3, dcnv4
@@ -42,7 +44,9 @@ def _replace_apply(
         replace_attribute(function, "apply", staticmethod(served), undo)
 
 
-def _dcnv3_functions() -> dict[str, object]:
+def _dcnv3_functions() -> dict[str, object] | None:
+    if all(map(importlib.util.find_spec, ("DCNv3", "pkg_resources"))):
+        return None
     apply = functools.partial(_apply, dcnv3, 3)
     return {
         "DCNv3Function": SimpleNamespace(apply=apply),
@@ -52,10 +56,13 @@ def _dcnv3_functions() -> dict[str, object]:
 
 def _flash_attention() -> dict[str, object] | None:
     def refuse(*_: object) -> NoReturn:
-        raise NotImplementedError("FlashDeformAttn needs a GPU: use tvmops.torch.deform_attention")
+        raise NotImplementedError(
+            "FlashDeformAttn needs DCNv4's compiled part: use tvmops.torch.deform_attention"
+        )
 
-    stub = {"FlashDeformAttnFunction": SimpleNamespace(apply=refuse)}
-    return None if torch.cuda.is_available() else dict(stub)
+    if importlib.machinery.PathFinder.find_spec("DCNv4.ext", sys.modules["DCNv4"].__path__):
+        return None
+    return {"FlashDeformAttnFunction": SimpleNamespace(apply=refuse)}
 
 
 def supply_modules(undo: ExitStack) -> None:

@@ -10,6 +10,9 @@ from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+# Their importers still hold them after `unpatch`, so the next `patch` must serve the same ones.
+_supplied: dict[str, ModuleType] = {}
+
 
 def replace_attribute(owner: object, name: str, value: object, undo: ExitStack) -> None:
     if name in vars(owner):
@@ -49,8 +52,15 @@ def supply(
 
         def exec_module(self, module: ModuleType) -> None:
             vars(module).update(contents() or {})
-            undo.callback(sys.modules.pop, name, None)
+            _supplied[name] = module
 
+    def withdraw() -> None:
+        if name in _supplied and sys.modules.get(name) is _supplied[name]:
+            del sys.modules[name]
+
+    if name in _supplied:
+        sys.modules.setdefault(name, _supplied[name])
+    undo.callback(withdraw)
     sys.meta_path.insert(0 if first else len(sys.meta_path), finder := Finder())
     undo.callback(sys.meta_path.remove, finder)
 
