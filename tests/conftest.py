@@ -1,3 +1,4 @@
+import collections
 import os
 
 import pytest
@@ -15,6 +16,26 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="every case of the long sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A slow test with many cases runs a fixed two in five of them, to keep a run short."""
+    if config.getoption("--thorough"):
+        return
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow"):
+            sweeps[item.nodeid.partition("[")[0]].append(item)
+    long = (
+        sorted(cases, key=lambda item: item.nodeid) for cases in sweeps.values() if len(cases) > 8
+    )
+    left_out = {item for cases in long for i, item in enumerate(cases) if i % 5 not in (0, 3)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_ignore_collect(collection_path):

@@ -1,7 +1,6 @@
 """CUDA beyond the sweeps: the real compiler, launch limits, fast math, and finding CUDA's files."""
 
 import functools
-import os
 import re
 import subprocess
 
@@ -66,9 +65,9 @@ def assert_fits(arch, *calls):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("op", SUITE_CALLS)
-def test_every_default_compiles_without_spills(op, arch):
-    """The architectures take the rows in turns, unless EVERY_ROW is set."""
-    rows = slice(None) if os.environ.get("EVERY_ROW") else slice(arch == "sm_80", None, 2)
+def test_every_default_compiles_without_spills(op, arch, pytestconfig):
+    """The architectures take the rows in turns, unless the run is thorough."""
+    rows = slice(None) if pytestconfig.getoption("--thorough") else slice(arch == "sm_80", None, 2)
     assert_fits(arch, *SUITE_CALLS[op][rows])
 
 
