@@ -99,7 +99,8 @@ class MultiScaleDeformableAttention(nn.Module):
                 f"(L, 2), got {given}"
             )
         identity = kwargs.get("residual") if identity is None else identity  # its older name
-        value, identity = (query if each is None else each for each in (value, identity))
+        identity = query if identity is None else identity
+        value = query if value is None else value
         query = query if query_pos is None else query + query_pos
         if not self.batch_first:
             query, value = query.transpose(0, 1), value.transpose(0, 1)
