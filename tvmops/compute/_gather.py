@@ -18,7 +18,7 @@ from tvm import te, tirx
 
 from tvmops._core.types import Expr, Extent
 from tvmops.compute._gradient import Formulas
-from tvmops.compute._problem import OneOutput, call_attrs, narrowed
+from tvmops.compute._problem import OneOutput, call_attrs, narrowed, ravel
 from tvmops.compute._sampler import Sampler, coordinate_gradients
 
 
@@ -191,7 +191,7 @@ class _Stages:
     def entry(self, shape: Sequence[Extent], index: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
         """The reverse of `read`."""
         axes = len(self.problem.size) + 1
-        return index[0], _ravel(index[1:axes], shape[1:axes]), _ravel(index[axes:], shape[axes:])
+        return index[0], ravel(index[1:axes], shape[1:axes]), ravel(index[axes:], shape[axes:])
 
     def sample(self, *slot: Expr) -> Sample:
         *positions, weight = self._positions(*slot)
@@ -300,7 +300,3 @@ def _unravel(flat: Expr, shape: Sequence[Extent]) -> list[Expr]:
     return (
         [flat] if len(shape) == 1 else [*_unravel(flat // shape[-1], shape[:-1]), flat % shape[-1]]
     )
-
-
-def _ravel(index: Sequence[Expr], shape: Sequence[Extent]) -> Expr:
-    return index[0] if len(index) == 1 else _ravel(index[:-1], shape[:-1]) * shape[-1] + index[-1]

@@ -84,6 +84,13 @@ def arrange(layout: str, **axes: _Item) -> tuple[_Item, ...]:
     return tuple(axes[letter] for letter in layout)
 
 
+def ravel(index: Sequence[Expr], shape: Sequence[Extent]) -> Expr:
+    flat: Expr = 0
+    for i, extent in zip(index, shape, strict=True):
+        flat = flat * extent + i
+    return flat
+
+
 def by_axis(layout: str, values: Sequence[_Item]) -> dict[str, _Item]:
     return dict(zip(layout, values, strict=True))
 

@@ -114,16 +114,16 @@ def _checked(model: object) -> nn.Module:
 
 
 def _candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    others = (*_OUR_LAYERS, *_host_layers())
     for name, layer in _checked(model).named_modules():
         depthwise = isinstance(layer, convolutions.STOCK) and 1 < layer.groups == layer.in_channels
-        if depthwise or isinstance(layer, _OUR_LAYERS) or _is_a_hosts(layer):
+        if depthwise or isinstance(layer, others) or is_gather(layer):
             yield name, layer
 
 
-def _is_a_hosts(layer: nn.Module) -> bool:
+def _host_layers() -> tuple[type, ...]:
     hosts = ((sys.modules.get(host), names) for host, names in _PATCHED_LAYERS.items())
-    kinds = tuple(getattr(host, n) for host, names in hosts for n in names if hasattr(host, n))
-    return isinstance(layer, kinds) or is_gather(layer)
+    return tuple(getattr(host, n) for host, names in hosts for n in names if hasattr(host, n))
 
 
 def _taken_by(layer: nn.Module) -> str | None:
@@ -131,7 +131,8 @@ def _taken_by(layer: nn.Module) -> str | None:
         return "by accelerate()"
     if isinstance(layer, _OUR_LAYERS):
         return "as a layer of tvmops"
-    return "by patch()" if is_patched() and _is_a_hosts(layer) else None
+    patched = is_patched() and (isinstance(layer, _host_layers()) or is_gather(layer))
+    return "by patch()" if patched else None
 
 
 def _obstacle(layer: Any) -> str | None:

@@ -22,19 +22,30 @@ MakeModel = Callable[[Workload, list[Array]], tuple[bytes, dict[str, Array]]]
 def onnx_model(
     op_type: str, inputs: Mapping[str, Array | None], constants: Sequence[str], **attributes: Any
 ) -> tuple[bytes, dict[str, Array]]:
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import helper, numpy_helper
 
     present = {name: array for name, array in inputs.items() if array is not None}
     fed = {name: array for name, array in present.items() if name not in constants}
     names = [name if name in present else "" for name in inputs]
     while not names[-1]:
         names.pop()
+    nodes = [helper.make_node(op_type, names, ["out"], **attributes)]
+    stored = [numpy_helper.from_array(v, k) for k, v in present.items() if k in constants]
+    return onnx_graph(op_type, nodes, fed, stored)
+
+
+def onnx_graph(
+    name: str, nodes: Sequence[Any], fed: dict[str, Array], constants: Sequence[Any]
+) -> tuple[bytes, dict[str, Array]]:
+    """A model whose result is its last node's."""
+    from onnx import TensorProto, helper
+
     graph = helper.make_graph(
-        [helper.make_node(op_type, names, ["out"], **attributes)],
-        op_type,
+        nodes,
+        name,
         [helper.make_tensor_value_info(k, TensorProto.FLOAT, v.shape) for k, v in fed.items()],
-        [helper.make_tensor_value_info("out", TensorProto.FLOAT, None)],
-        [numpy_helper.from_array(v, k) for k, v in present.items() if k in constants],
+        [helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)],
+        constants,
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
     return model.SerializeToString(), fed

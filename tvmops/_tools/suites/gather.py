@@ -10,7 +10,14 @@ import numpy as np
 import tvmops
 from tvmops._core import grid_sample
 from tvmops._core.workload import Workload
-from tvmops._tools.suites._runtimes import on_device, onnx_peers, step, to_numpy, torch_runs
+from tvmops._tools.suites._runtimes import (
+    on_device,
+    onnx_graph,
+    onnx_peers,
+    step,
+    to_numpy,
+    torch_runs,
+)
 from tvmops._tools.suites._suite import ANY_DEVICE, Contender, Row, Run, Suite, ours, training
 from tvmops.testing._arrays import Array
 
@@ -85,7 +92,7 @@ def _depthwise(workload: Workload, arrays: list[Array], device: str) -> list[Run
 
 def _onnx(workload: Workload, arrays: list[Array]) -> tuple[bytes, dict[str, Array]]:
     """The `grid_sample` form. Written out, as torch in the peer's process would pin its threads."""
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import helper, numpy_helper
 
     nodes: list[Any] = []
     constants: list[Any] = []
@@ -145,14 +152,8 @@ def _onnx(workload: Workload, arrays: list[Array]) -> tuple[bytes, dict[str, Arr
         node("Unsqueeze", by_head(weights, sum(counts)), [1]),
     )
     sums = node("Reshape", node("ReduceSum", weighted, [3], keepdims=0), [batch, heads * depth, -1])
-    out = node("Reshape", node("Transpose", sums, perm=[0, 2, 1]), list(out_shape))
-    declared = [
-        helper.make_tensor_value_info(k, TensorProto.FLOAT, v.shape) for k, v in fed.items()
-    ]
-    result = helper.make_tensor_value_info(out, TensorProto.FLOAT, None)
-    graph = helper.make_graph(nodes, workload.op, declared, [result], constants)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
-    return model.SerializeToString(), fed
+    node("Reshape", node("Transpose", sums, perm=[0, 2, 1]), list(out_shape))
+    return onnx_graph(workload.op, nodes, fed, constants)
 
 
 _TORCH = tuple(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -41,6 +42,13 @@ class Space:
         for knob, choices in self.choices.items():
             index = index * len(choices) + choices.index(config[knob])
         return index
+
+    def legal(self, **fixed: Any) -> Iterator[Config]:
+        """Every setting that can be built, in order, with some knobs `fixed`."""
+        choices = self.choices | {knob: (value,) for knob, value in fixed.items()}
+        for values in itertools.product(*choices.values()):
+            if self.conflict(config := dict(zip(choices, values, strict=True))) is None:
+                yield config
 
     def shuffled(self, rng: random.Random, draws: int = 200_000) -> Iterator[Config]:
         """Promising settings in random order, each once."""

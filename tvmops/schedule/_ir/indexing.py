@@ -11,6 +11,7 @@ from tvm import te, tirx
 
 from tvmops._core.checks import is_static
 from tvmops._core.types import Expr, Extent
+from tvmops.compute._problem import ravel
 from tvmops.schedule._ir.graph import cast_index
 
 
@@ -77,13 +78,6 @@ def pick(index: Expr, values: Sequence[Expr]) -> Expr:
     for i in reversed(range(len(values) - 1)):
         picked = tirx.if_then_else(index == i, values[i], picked)
     return picked
-
-
-def ravel(index: Sequence[Expr], shape: Sequence[Extent]) -> Expr:
-    flat: Expr = 0
-    for i, extent in zip(index, shape, strict=True):
-        flat = flat * extent + i
-    return flat
 
 
 def reshaped(index: Sequence[Expr], shape: Sequence[Extent], new: Sequence[Extent]) -> list[Expr]:

@@ -16,9 +16,10 @@ from tvm import te, tirx
 
 from tvmops._core.types import Expr, Extent
 from tvmops._core.workload import Scalar, TensorSpec
+from tvmops.compute._problem import ravel
 from tvmops.schedule._ir import graph
 from tvmops.schedule._ir.graph import Result, cast_index
-from tvmops.schedule._ir.indexing import ravel, reshaped
+from tvmops.schedule._ir.indexing import reshaped
 from tvmops.schedule._ir.loops import Loops, sequence
 from tvmops.schedule._ir.vectors import Epilogue, Memory, cast
 

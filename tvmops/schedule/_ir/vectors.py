@@ -9,8 +9,8 @@ import tvm
 from tvm import tirx
 
 from tvmops._core.types import Buffer, Expr, Extent
+from tvmops.compute._problem import ravel
 from tvmops.schedule._ir.graph import cast_index
-from tvmops.schedule._ir.indexing import ravel
 
 # What to store for a value, given its index and the shape that the index is into.
 Epilogue = Callable[[Expr, Sequence[Expr], Sequence[Extent]], Expr]

@@ -46,6 +46,12 @@ class Gpu:
         """The most that one block can ask for."""
         return self.shared_bytes - _RESERVED_BYTES
 
+    def cost(self, blocks: int, threads: int, work: float) -> tuple[int, float]:
+        """The SMs left idle, then the busiest one's time. Its full rate takes a dozen warps."""
+        waves = max(1, -(-blocks // self.sms))
+        warps = waves * threads / WARP
+        return max(0, self.sms - blocks), waves * work * math.sqrt(max(1, 12 / warps))
+
     def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:
         """The share of an SM's warps that blocks of this size can fill."""
         warps = -(-threads // 32)

@@ -110,12 +110,11 @@ class _Kernels:
                         for j, value in enumerate(coordinate_gradients(*sample, dots)):
                             nest.store(found, [j], value)
                     # Here neighbouring lanes take neighbouring channels, so that atomics coalesce.
-                    for j in nest.loop(LANES) if data_grad else ():
-                        assert data_grad is not None
-                        c = j * team + member
-                        data_grad.add(
-                            pixel, tap, channel + c, corners, nest.let(sums(p, start + c))
-                        )
+                    if data_grad is not None:
+                        for j in nest.loop(LANES):
+                            c = j * team + member
+                            grad = nest.let(sums(p, start + c))
+                            data_grad.add(pixel, tap, channel + c, corners, grad)
                 if not wants_coordinates:
                     continue
                 nest.sum_over_lanes(found, team)

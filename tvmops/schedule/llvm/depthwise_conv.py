@@ -20,10 +20,11 @@ from tvm import te, tirx
 
 from tvmops._core.checks import is_static
 from tvmops._core.types import Expr, Extent
+from tvmops.compute._problem import ravel
 from tvmops.compute.depthwise_conv import Depthwise
 from tvmops.schedule._choice.knobs import Config
 from tvmops.schedule._choice.strategy import Strategy
-from tvmops.schedule._ir.indexing import at_most, ceil_div, inside, ravel, round_up
+from tvmops.schedule._ir.indexing import at_most, ceil_div, inside, round_up
 from tvmops.schedule._ir.vectors import Memory, cast, zeros
 from tvmops.schedule._shared.depthwise import TapRun
 from tvmops.schedule.llvm._chip import Cpu

@@ -22,10 +22,11 @@ from tvm import te, tirx
 from tvmops._core.checks import is_static
 from tvmops._core.types import Expr
 from tvmops.compute._gradient import Gradient
+from tvmops.compute._problem import ravel
 from tvmops.compute.depthwise_conv import Depthwise
 from tvmops.schedule._choice.knobs import Config
 from tvmops.schedule._choice.strategy import Strategy
-from tvmops.schedule._ir.indexing import Blocks, at_least, at_most, ceil_div, ravel
+from tvmops.schedule._ir.indexing import Blocks, at_least, at_most, ceil_div
 from tvmops.schedule._ir.vectors import Memory
 from tvmops.schedule.llvm._chip import Cpu
 from tvmops.schedule.llvm._nests.images import Patch

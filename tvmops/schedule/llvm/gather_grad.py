@@ -52,7 +52,7 @@ def value_jobs(problem: Gather, cpu: Cpu, config: Config) -> int:
 
 def _default(gradient: Gradient[Gather], cpu: Cpu) -> Config:
     """The division that ends soonest. Each job finds its heads' corners anew."""
-    problem, choices = gradient.forward, _space(gradient, cpu).choices
+    problem = gradient.forward
     images = problem.batch if is_static(problem.batch) else 1
 
     def time(config: Config) -> float:
@@ -62,8 +62,7 @@ def _default(gradient: Gradient[Gather], cpu: Cpu) -> Config:
         finding = 40 * ceil_div(slots, cpu.lanes(problem.accumulator)) + 20
         return float(rounds * (finding + scattered * 4 * (1 + 2 * config["vectors"])))
 
-    settings = itertools.product(*(choices | {"tile": (16,)}).values())
-    return min((dict(zip(choices, values, strict=True)) for values in settings), key=time)
+    return min(_space(gradient, cpu).legal(tile=16), key=time)
 
 
 def _coordinates(

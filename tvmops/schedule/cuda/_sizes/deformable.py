@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -152,27 +151,20 @@ def default(problem: Deformable, gpu: Gpu) -> Config:
     taps = largest_divisor(problem.taps, min(9, 16 // channels))
     step = {"step_taps": taps, "step_channels": channels}
     step["vector"] = math.gcd(knobs.choices["vector"][-1], channels)
-    names = [name for name in knobs.choices if name not in step]
-    tiles = itertools.product(*(knobs.choices[name] for name in names))
-    configs = (dict(zip(names, tile, strict=True)) | step for tile in tiles)
-    legal = (config for config in configs if knobs.conflict(config) is None)
+    legal = knobs.legal(**step)
     return min(legal, key=lambda c: (not knobs.promising(c), _time(Tiling(problem, **c), gpu)))
 
 
 def _time(sizes: Tiling, gpu: Gpu) -> tuple[int, float]:
-    """The SMs left idle, then the busiest one's work. For its full rate it needs a dozen warps."""
     problem = sizes.problem
     tiles = ceil_div(pixel_count(problem), sizes.tile) * problem.groups * sizes.output_tiles
-    blocks = tiles * sizes.splits
-    waves = max(1, ceil_div(blocks, gpu.sms))
     shared_loads = 2 / sizes.thread_pixels + 2 / sizes.thread_outputs
     work = sizes.tile * sizes.tile_outputs * (1 + shared_loads)
     work += sizes.tile * _SAMPLE_COST + sizes.tile_outputs * _WEIGHT_COST
     if sizes.splits > 1:
         depth = problem.taps * problem.group_inputs
         work = work / sizes.splits + sizes.tile * sizes.tile_outputs * _PARTIAL_COST / depth
-    warps = waves * sizes.threads / 32
-    return max(0, gpu.sms - blocks), waves * work * math.sqrt(max(1, 12 / warps))
+    return gpu.cost(tiles * sizes.splits, sizes.threads, work)
 
 
 def pixel_count(problem: Deformable) -> int:

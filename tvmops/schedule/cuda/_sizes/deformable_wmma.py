@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 
 from tvmops.compute.deformable_conv2d import Deformable
 from tvmops.schedule._choice.knobs import Config, Space
@@ -87,21 +85,17 @@ def gradient_default(problem: Deformable, gpu: Gpu) -> Config:
 
 
 def _fastest(knobs: Space, problem: Deformable, gpu: Gpu, rows: int) -> Config:
-    every = itertools.product(*knobs.choices.values())
-    configs = (dict(zip(knobs.choices, values, strict=True)) for values in every)
-    legal = (c for c in configs if knobs.promising(c) and knobs.conflict(c) is None)
-    return min(legal, key=functools.partial(_time, problem, gpu, rows))
+    promising = filter(knobs.promising, knobs.legal())
+    return min(promising, key=functools.partial(_time, problem, gpu, rows))
 
 
 def _time(problem: Deformable, gpu: Gpu, rows: int, config: Config) -> tuple[int, float]:
-    """The SMs left idle, then the busiest one's work. For its full rate it needs a dozen warps."""
     product, splits = product_of(config), config.get("splits", 1)
     tiles = ceil_div(rows, product.rows) * ceil_div(problem.group_outputs, product.columns)
     blocks = max(1, tiles * problem.groups * splits)
-    waves, area = ceil_div(blocks, gpu.sms), product.rows * product.columns
+    area = product.rows * product.columns
     loads = area / SIDE * (1 / product.warp_rows + 1 / product.warp_columns)
     step = product.rows * _SAMPLE + product.columns * _COPY + area * _PRODUCT + loads * _FRAGMENT
     steps = ceil_div(entries(problem), splits * product.depth) + 1
     work = steps * product.depth * step + area * _PARTIAL * (splits > 1)
-    warps = waves * product.threads / 32
-    return max(0, gpu.sms - blocks), waves * work * math.sqrt(max(1, 12 / warps))
+    return gpu.cost(blocks, product.threads, work)
