@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Iterable
 
@@ -26,11 +27,15 @@ FLAGS = {name: name for name in _SAME.split()} | {
         f"avx512{x}": f"avx512_{x}"
         for x in ("vbmi2", "vnni", "bitalg", "vpopcntdq", "bf16", "fp16")
     },
+    "amx-tile": "amx_tile",
+    "amx-bf16": "amx_bf16",
     "neon": "asimd",
     "fullfp16": "asimdhp",
     "dotprod": "asimddp",
     "rdm": "asimdrdm",
 }
+ARCH_PRCTL = 158
+_SUPPORTED_STATES = 0x1021
 
 
 def shortfall(architecture: str, features: Iterable[str]) -> str | None:
@@ -47,6 +52,13 @@ def missing(features: Iterable[str]) -> list[str]:
     for line in cpu_report().splitlines():
         name, _, flags = line.partition(":")
         if name.strip() in ("flags", "Features"):
-            return [each for each in features if FLAGS.get(each, each) not in flags.split()]
+            usable = [f for f in flags.split() if not f.startswith("amx") or _saves_tiles()]
+            return [each for each in features if FLAGS.get(each, each) not in usable]
     known = getattr(sys.modules.get("numpy._core._multiarray_umath"), "__cpu_features__", {})
     return [each for each in features if not known.get({"fma": "FMA3"}.get(each, each.upper()), 1)]
+
+
+def _saves_tiles() -> bool:
+    """A sandbox may list AMX, and not have the call by which a process asks for it."""
+    states = ctypes.c_uint64()
+    return not ctypes.CDLL(None).syscall(ARCH_PRCTL, _SUPPORTED_STATES, ctypes.byref(states))

@@ -162,7 +162,18 @@ def describe(
     if bias is not None:
         shapes["bias"] = check.tensor_shape("bias", bias, "O")
 
-    operands = {data_name: data, "offset": offset, kernel_name: kernel, "mask": mask, "bias": bias}
+    operands: dict[str, Any] = {
+        data_name: data,
+        "offset": offset,
+        kernel_name: kernel,
+        "mask": mask,
+        "bias": bias,
+    }
+    if str(data.dtype).endswith("float16"):  # whose coordinates may keep float32's precision
+        wide = (
+            k for k in ("offset", "mask") if k in shapes and str(operands[k].dtype) == "float32"
+        )
+        operands |= dict.fromkeys(wide)
     dtype = check.same_type(**operands)
     out_dtype = dtype if out_dtype is None else check.float_type("out_dtype", out_dtype)
     problem = Deformable(

@@ -123,7 +123,7 @@ class DeformableLayer(nn.Module):
 
 
 class DeformConv2d(DeformableLayer):
-    """`torchvision.ops.DeformConv2d`."""
+    """`torchvision.ops.DeformConv2d`. Under bfloat16 autocast it multiplies in that type."""
 
     def __init__(
         self,
@@ -151,5 +151,26 @@ class DeformConv2d(DeformableLayer):
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         if not torch.jit.is_scripting():
             usage.count(self)
+            if _is_under_bfloat16_autocast(input):
+                return self._in_bfloat16(input, offset, mask)
         window = (self.stride, self.padding, self.dilation)
         return deform_conv2d(input, offset, self.weight, self.bias, *window, mask)
+
+    def _in_bfloat16(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+        """As torch's convolution does. Past 128 pixels, such an offset would have no fraction."""
+        x, weight, bias = library.cast(torch.bfloat16, input, self.weight, self.bias)
+        offset, mask = library.cast(torch.float32, offset, mask)
+        window = (self.stride, self.padding, self.dilation)
+        with torch.autocast(input.device.type, enabled=False):
+            return deform_conv2d(x, offset, weight, bias, *window, mask).to(input.dtype)
+
+
+def _is_under_bfloat16_autocast(x: Tensor) -> bool:
+    """An export keeps float32, as standard operators take no mixed types."""
+    if not (isinstance(x, Tensor) and x.device.type in ("cpu", "cuda")) or x.dtype == torch.float64:
+        return False
+    return (
+        torch.is_autocast_enabled(x.device.type)
+        and torch.get_autocast_dtype(x.device.type) == torch.bfloat16
+        and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
+    )

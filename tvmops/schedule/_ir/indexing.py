@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import tvm_ffi
@@ -66,6 +66,11 @@ def round_up(total: Extent, multiple: int) -> Extent:
     return ceil_div(total, multiple) * multiple
 
 
+def odd_multiple(total: int, unit: int) -> int:
+    """The least that holds `total`."""
+    return int(round_up(total - unit, 2 * unit)) + unit
+
+
 def divisors(number: int) -> tuple[int, ...]:
     small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
     return tuple(sorted({*small, *(number // d for d in small)}))
@@ -73,6 +78,14 @@ def divisors(number: int) -> tuple[int, ...]:
 
 def largest_divisor(number: int, limit: int) -> int:
     return max(d for d in divisors(number) if d <= max(1, limit))
+
+
+def powers_of_two(total: int, most: int) -> Iterator[tuple[int, int]]:
+    """Where each piece starts and its length, longest first. LLVM handles such vectors well."""
+    done = 0
+    while done < total:
+        yield done, (length := Blocks.of(total - done, most).width)
+        done += length
 
 
 def pick(index: Expr, values: Sequence[Expr]) -> Expr:

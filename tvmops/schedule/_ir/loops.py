@@ -78,6 +78,18 @@ class Loops(Frame):
             self._in_workspace(buffer, elements(shape) * itemsize)
         return Memory(buffer, shape)
 
+    def shifted(self, memory: Memory, start: Expr) -> Memory:
+        """Flat, from `start` on. Its address is worked out once, where LLVM would add 32-bit
+        indices and widen the sum at every use."""
+        itemsize = tvm.DataType(memory.dtype).itemsize
+        offset = cast_index(self.hidden(start), "int64") * itemsize
+        buffer = tirx.decl_buffer(
+            memory.buffer.shape, memory.dtype, "shifted", data_alignment=itemsize
+        )
+        place = tirx.handle_add_byte_offset(memory.buffer.data, offset)
+        self.emit(tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, place)))
+        return Memory(buffer, (0,))
+
     def register(self, dtype: str, lanes: int = 1) -> Register:
         """It starts at zero."""
         register = Register(self, self.scratch("held", dtype, lanes, scope=self.register_scope))

@@ -82,7 +82,18 @@ class Nest(Loops, abc.ABC):
     def packed(
         self, operand: str, dtype: str, shape: Sequence[int], value: Callable[..., Expr]
     ) -> Memory:
-        """A weight rearranged by `value(weight, *index)`: at each call, or once by the caller."""
+        """A weight rearranged by `value(weight, *index)`."""
+
+        def fill(packer: Nest, weight: Memory, memory: Memory) -> None:
+            for index in packer.each(*shape):
+                packer.store(memory, index, value(weight, *index))
+
+        return self.packed_by(operand, dtype, shape, fill)
+
+    def packed_by(
+        self, operand: str, dtype: str, shape: Sequence[int], fill: Callable[..., None]
+    ) -> Memory:
+        """By `fill(a nest, weight, packed)`: at each call, or once by the caller."""
         weight = self._operands[operand]
         place = graph.position(weight, self._params) if self._prepacked else None
         if place is None:
@@ -91,8 +102,7 @@ class Nest(Loops, abc.ABC):
             self._params[place] = packed = te.placeholder(tuple(shape), dtype, "packed")
             packer = type(self)(self.chip, {operand: weight}, {}, [weight, packed])
             memory = packer._view(packed)
-        for index in packer.each(*shape):
-            packer.store(memory, index, value(packer.read(operand), *index))
+        fill(packer, packer.read(operand), memory)
         if place is None:
             return memory
         pack = packer._function("pack", sequence(packer._bodies[0]))

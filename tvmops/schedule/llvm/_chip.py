@@ -15,10 +15,15 @@ from tvmops._core.threads import start_pool, thread_count
 
 # A hypervisor may hide these from a CPU that has them, and LLVM may not know a new CPU's name.
 _VECTOR_FEATURES = ("avx", "avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq")
+# Likewise. Only bfloat16 uses them, so they are no part of the chip that a tuning record names.
+_PAIR_FEATURES = ("avx512bf16", "amx-tile", "amx-bf16")
 _DOTS = {
     "avx512bf16": "llvm.x86.avx512bf16.dpbf16ps.512",
     "bf16": "llvm.aarch64.neon.bfdot.v4f32.v8bf16",
 }
+# The ways to multiply bfloat16 in pairs. A product takes two tiles by two.
+IN_VECTORS, IN_TILES = 1, 2
+TILE_SIDE, TILE_BLOCK = 16, 32
 LINE_BYTES = 64
 MAX_SCRATCH_BYTES = 4 * 2**20  # of one thread
 # Two FMA units with a latency of four cycles need this many independent sums.
@@ -36,6 +41,8 @@ class Cpu:
     l2_bytes: int
     bfloat16_dot: str | None = None
     """LLVM's name for the instruction, if it has one."""
+    fast_pairs: tuple[int, ...] = ()
+    """The ways that beat float32 here. Intel's vector instruction does not."""
 
     def lanes(self, dtype: str) -> int:
         return self.vector_bytes // tvm.DataType(dtype).itemsize
@@ -69,6 +76,8 @@ def host_target_for(cores: int) -> Target:
     ]
     hidden = missing(sorted((implied & FLAGS.keys()) - set(_VECTOR_FEATURES)))
     corrections += [f"-{feature}" for feature in hidden]
+    unnamed = [each for each in _PAIR_FEATURES if present.get(each) and each not in implied]
+    corrections += [f"+{feature}" for feature in unnamed if not missing([feature])]
     return Target({**config, "mattr": corrections} if corrections else config)
 
 
@@ -77,7 +86,9 @@ def llvm_target_of(triple: str, cpu: str, cores: int) -> Target:
 
 
 def identity(target: Target) -> str:
-    features = sorted(str(feature) for feature in target.attrs.get("mattr", ()))
+    features = sorted(
+        f for f in map(str, target.attrs.get("mattr", ())) if f[1:] not in _PAIR_FEATURES
+    )
     chip = " ".join([_architecture(target), str(target.attrs.get("mcpu", "generic")), *features])
     return f"{chip} with a thread count of {_cores(target)}"
 
@@ -103,9 +114,13 @@ def _cpu_of(text: str, cores: int) -> Cpu:
     caches = _host_caches() if target.attrs.get("mcpu") == codegen.llvm_get_system_cpu() else {}
     # Where the chip is not at hand, assume the smallest caches that its generation came with.
     l2_bytes = 2**20 if vector_bytes == 64 else 2**18
-    dot = next((_DOTS[f] for f in codegen.llvm_get_cpu_features(target) if f in _DOTS), None)
+    features = set(codegen.llvm_get_cpu_features(target))
+    dot = next((_DOTS[f] for f in _DOTS if f in features and registers == 32), None)
+    is_intel = vector_bytes == 64 and "sse4a" not in features
+    has_tiles = "amx-bf16" in features and "linux" in triple_of(target)
+    ways = (IN_TILES,) * has_tiles + (IN_VECTORS,) * (not is_intel) if dot else ()
     l1_bytes, l2_bytes = caches.get(1, 2**15), caches.get(2, l2_bytes)
-    return Cpu(vector_bytes, registers, cores, l1_bytes, l2_bytes, dot if registers == 32 else None)
+    return Cpu(vector_bytes, registers, cores, l1_bytes, l2_bytes, dot, ways)
 
 
 def triple_of(target: Target) -> str:

@@ -16,7 +16,6 @@ With no offsets a sample is its first corner, so this serves the convolutions th
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -26,7 +25,7 @@ from tvmops._core.types import Expr
 from tvmops.compute.deformable_conv2d import Deformable
 from tvmops.schedule._choice.knobs import Config
 from tvmops.schedule._choice.strategy import Strategy, any_knobs
-from tvmops.schedule._ir.indexing import Blocks, ceil_div, largest_divisor, round_up
+from tvmops.schedule._ir.indexing import Blocks, ceil_div, largest_divisor, odd_multiple
 from tvmops.schedule._ir.vectors import Memory, cast, zeros
 from tvmops.schedule._shared.deformable import require_exact_coordinates
 from tvmops.schedule.llvm._chip import LINE_BYTES, Cpu
@@ -63,20 +62,24 @@ class _Kernel:
         row = (
             sizes.slots * sizes.step_channels if sizes.group_slots == 1 < sizes.slots else sizes.row
         )
+        pairs.prepare(nest, sizes.pairs)
         for n, t, split in nest.parallel(problem.batch, tiles, sizes.splits):
             columns = nest.scratch("columns", self.dtype, sizes.tile, sizes.step_taps, row)
-            # Rows of an odd number of cache lines, so that a column of sums spreads over L1's sets.
-            sums = nest.scratch(
-                "sums", self.dtype, sizes.tile, round_up(sizes.slots - line, 2 * line) + line
-            )
+            # Rows of an odd number of cache lines, so that a column spreads over L1's sets.
+            sums = nest.scratch("sums", self.dtype, sizes.tile, odd_multiple(sizes.slots, line))
+            if sizes.pairs:
+                depth = odd_multiple(sizes.depth // 2, line)
+                self.paired = nest.scratch("paired", "uint32", sizes.tile, depth)
             if row > sizes.row:
                 nest.clear(columns)
             count = self.sampler.enter(n, t)
             self._start_at_the_bias(sums, split)
-            for step in nest.loop(sizes.steps):
-                for k, run in nest.grid(sizes.step_taps, sizes.row // sizes.run):
-                    self._sample(columns, n, step, k, run)
-                self._multiply(sums, columns, split, step, count)
+            with pairs.multiplying(nest, sizes.pairs):
+                for step in nest.loop(sizes.steps):
+                    for k, run in nest.grid(sizes.step_taps, sizes.row // sizes.run):
+                        self._sample(columns, n, step, k, run)
+                    multiply = self._multiply_in_pairs if sizes.pairs else self._multiply
+                    multiply(sums, columns, split, step, count)
             together = problem.groups if sizes.group_slots == sizes.outputs else 1
             for g in nest.loop(problem.groups // together):
                 first = (split * problem.groups + g) * sizes.outputs
@@ -113,9 +116,48 @@ class _Kernel:
             return pairs.paired(pack(*at), pack(*second))
 
         plain = self.dtype, sizes.step_channels, pack
-        dtype, depth, value = ("uint32", half, pack_pair) if sizes.in_pairs else plain
+        dtype, depth, value = ("uint32", half, pack_pair) if sizes.pairs else plain
         shape = (*panels, sizes.step_taps, depth, sizes.block_slots)
+        if self.problem.groups == 1 and self.problem.kernel_layout == "OIHW":
+            return self.nest.packed_by("kernel", dtype, shape, self._pack_in_squares)
         return self.nest.packed("kernel", dtype, shape, value)
+
+    def _pack_in_squares(self, nest: CpuNest, kernel: Memory, packed: Memory) -> None:
+        """Torch's weight is packed at each call, and on a small map that is much of the work. An
+        output's weights are one run of memory, so a few outputs' are transposed in registers."""
+        sizes, taps, depth = self.sizes, self.problem.taps, packed.shape[-2]
+        kernel, runs = (
+            kernel.view(0, self.problem.channels * taps),
+            Blocks.of(depth * taps, sizes.lanes),
+        )
+        side, parts = runs.width, self.problem.channels // sizes.step_channels
+        for split, block, part in nest.parallel(*packed.shape[:2], parts):
+            for vector, run in nest.grid(sizes.block_slots // side, runs.count):
+                first, slot = (
+                    nest.hidden(runs.index(run, 0)),
+                    block * sizes.block_slots + vector * side,
+                )
+                start, rows = nest.hidden(part * sizes.step_channels * taps + first), []
+                for i in range(side):  # spare slots repeat the last output
+                    o = nest.hidden(split * sizes.outputs + te.min(slot + i, sizes.outputs - 1))
+                    halves = range(0, sizes.step_channels * taps, depth * taps)
+                    own = [
+                        nest.let(cast(kernel(o, start + at, lanes=side), self.dtype))
+                        for at in halves
+                    ]
+                    rows.append(pairs.paired(*own) if sizes.pairs else own[0])
+                origin = nest.hidden(
+                    packed.address(
+                        [split, block, part * taps // sizes.step_taps, 0, 0, vector * side]
+                    )
+                )
+                for i, row in enumerate(nest.transposed(rows)):
+                    c, tap = te.truncdiv(first + i, taps), te.truncmod(first + i, taps)
+                    nest.store(
+                        packed.view(0),
+                        [origin + nest.hidden(tap * depth + c) * sizes.block_slots],
+                        row,
+                    )
 
     def _copied_input(self) -> Memory:
         """It keeps each offset group apart, and ends it with a pixel of zeros."""
@@ -175,14 +217,25 @@ class _Kernel:
                     )
                     nest.store(columns, [p, k, run * sizes.run + c], sum(terms[1:], terms[0]))
 
-    def _paired(self, columns: Memory) -> Memory:
-        """Each channel of a row's first half, with its like in the second."""
-        nest, half = self.nest, self.sizes.row // 2
-        both = nest.scratch("pairs", "uint32", *columns.shape[:2], half)
-        with pairs.importing_dot(nest, str(nest.chip.bfloat16_dot), self.sizes.lanes):
-            for p, k, c in nest.grid(*both.shape):
-                nest.store(both, [p, k, c], pairs.paired(columns(p, k, c), columns(p, k, c + half)))
-        return both
+    def _multiply_in_pairs(
+        self, sums: Memory, columns: Memory, split: Expr, step: Expr, count: Expr
+    ) -> None:
+        """Each channel of a row's first half goes with its like in the second."""
+        nest, sizes, half = self.nest, self.sizes, self.sizes.row // 2
+        blocks = Blocks.of(half, sizes.lanes)
+        for p, k, block in nest.grid(sizes.tile, sizes.step_taps, blocks.count):
+            c = blocks.index(block, 0)
+            both = (nest.let(columns(p, k, c + at, lanes=blocks.width)) for at in (0, half))
+            nest.store(self.paired, [p, k * half + c], pairs.paired(*both))
+        left, width = pairs.Matrix(self.paired, 0, self.paired.shape[1]), sizes.block_slots
+        for block in nest.loop(sizes.slots // width):
+            start = nest.hidden(self.packed.address([split, block, step, 0, 0, 0]))
+            right, out = (
+                pairs.Matrix(self.packed, start, width),
+                pairs.Matrix(sums, block * width, sums.shape[1]),
+            )
+            shape = (count, sizes.depth // 2, width)
+            pairs.multiply(nest, sizes.pairs, left, right, out, shape, (sizes.block_pixels, width))
 
     def _multiply(
         self, sums: Memory, columns: Memory, split: Expr, step: Expr, count: Expr
@@ -190,10 +243,7 @@ class _Kernel:
         """Each panel of weights stays in L1 while the tile's blocks of pixels pass over it."""
         nest, sizes, groups = self.nest, self.sizes, self.problem.groups
         rows, vectors = sizes.block_pixels, sizes.block_slots // sizes.width
-        apart, product = sizes.step_channels, nest.product
-        if sizes.in_pairs:
-            apart, columns = apart // 2, self._paired(columns)
-            product = functools.partial(nest.product, step=pairs.add_dot)
+        apart = sizes.step_channels
         unroll = largest_divisor(apart, 4)
 
         def depth() -> Iterator[tuple[Expr, Expr]]:
@@ -217,7 +267,7 @@ class _Kernel:
             return self.packed(split, block, step, *at, slot, lanes=sizes.width)
 
         for block, pixels in nest.grid(sizes.slots // sizes.block_slots, ceil_div(count, rows)):
-            for row, slot, value in product(
+            for row, slot, value in nest.product(
                 (rows, vectors, sizes.width), self.dtype, depth(), left, right
             ):
                 nest.add(sums, [pixels * rows + row, block * sizes.block_slots + slot], value)

@@ -20,7 +20,7 @@ element-wise.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,8 +37,10 @@ from tvmops.schedule._ir.indexing import at_least, at_most, ceil_div, even_cut, 
 from tvmops.schedule._ir.vectors import Memory, broadcast, cast, shuffle
 from tvmops.schedule._shared.deformable import places, require_exact_coordinates
 from tvmops.schedule.llvm._chip import Cpu
+from tvmops.schedule.llvm._nests import pairs
 from tvmops.schedule.llvm._nests.images import Patch
 from tvmops.schedule.llvm._nests.nest import CpuNest
+from tvmops.schedule.llvm._nests.products import PairedProducts, Products
 from tvmops.schedule.llvm._nests.sampling import TileSampler
 from tvmops.schedule.llvm._sizes.deformable_grad import Tiling, default, space
 
@@ -84,9 +86,11 @@ class _Kernel:
         if self.in_parts and wants("data"):
             self.data_partials = nest.scratch("data_partials", self.dtype, jobs, *self.planes)
             self.reached = nest.scratch("reached", "int32", jobs, 2)
+        pairs.prepare(nest, sizes.bfloat16_dot)
         for split, first in nest.parallel(sizes.batch_splits, sizes.blocks // sizes.job_blocks):
-            for i in nest.loop(sizes.job_blocks):
-                self._block(split, first * sizes.job_blocks + i)
+            with pairs.multiplying(nest, sizes.bfloat16_dot):
+                for i in nest.loop(sizes.job_blocks):
+                    self._block(split, first * sizes.job_blocks + i)
         if wants("kernel"):
             self._gather_kernel()
         if self.wants_coordinates:
@@ -115,6 +119,9 @@ class _Kernel:
         nest.clear(grads)
         nest.clear(columns)
         weights = self._packed(block) if self.wants_coordinates or wants("data") else None
+        kind = PairedProducts if sizes.bfloat16_dot else Products
+        partials = self.kernel_partials if wants("kernel") else None
+        products = kind(nest, sizes, grads, columns, weights, partials)
         if wants("kernel"):
             size = math.prod(self.panels)
             nest.clear(self.kernel_partials, (split * sizes.blocks + block) * size, size)
@@ -148,14 +155,13 @@ class _Kernel:
             for t in nest.loop(last_tile, start=first_tile):
                 count = self.sampler.enter(n, t)
                 self._copy_grads(grads, n, channel, t * tile, count)
+                products.enter(count)
                 for tap in nest.loop(problem.taps):
-                    if weights is not None:
-                        self._column_grad(columns, grads, weights, tap, count)
+                    products.of_columns(tap)
                     for run in nest.loop(sizes.runs):
                         where = (n, block * sizes.runs + run, t, tap)
                         self._visit(where, count, columns, plane, plane_grad)
-                    if wants("kernel"):
-                        self._kernel_grad((split, block, tap), columns, grads, count)
+                    products.of_kernel((split, block, tap))
             if plane_grad is not None:
                 with nest.when(self.parts == 1):
                     for run in nest.loop(sizes.runs):
@@ -235,49 +241,6 @@ class _Kernel:
             for lanes, place, index in self._weight_places(block, o):
                 nest.store(weights, place, nest.vector(dtype, lanes, lambda i: kernel(*index(i))))
         return weights
-
-    def _column_grad(
-        self, columns: Memory, grads: Memory, weights: Memory, tap: Expr, count: Expr
-    ) -> None:
-        nest, sizes, rows = self.nest, self.sizes, self.sizes.block_rows
-        if sizes.element_wise:
-            for p, vector in nest.grid(count, sizes.slots // sizes.lanes):
-                slot, lanes = vector * sizes.lanes, sizes.lanes
-                weight = weights(tap, 0, 0, slot, lanes=lanes)
-                nest.store(columns, [p, slot], grads(p, slot, lanes=lanes) * weight)
-            return
-        for panel, step in nest.grid(self.panels[1], ceil_div(count, rows)):
-            for row, slot, value in nest.product(
-                (rows, sizes.panel // sizes.lanes, sizes.lanes),
-                self.dtype,
-                nest.loop(self.problem.group_outputs),
-                lambda o, row: [grads(step * rows + row, o)],
-                lambda o, slot: weights(tap, panel, o, slot, lanes=sizes.lanes),
-            ):
-                nest.store(columns, [step * rows + row, panel * sizes.panel + slot], value)
-
-    def _kernel_grad(
-        self, part: Sequence[Expr], columns: Memory, grads: Memory, count: Expr
-    ) -> None:
-        nest, sizes = self.nest, self.sizes
-        for panel in nest.loop(self.panels[1]):
-            if sizes.element_wise:
-                total, slot = nest.register(self.dtype, sizes.panel), panel * sizes.panel
-                for p in nest.loop(count):
-                    total.add(
-                        grads(p, slot, lanes=sizes.panel) * columns(p, slot, lanes=sizes.panel)
-                    )
-                nest.add(self.kernel_partials, [*part, panel, 0, 0], total.value)
-                continue
-            for first, rows in nest.runs(self.problem.group_outputs, sizes.block_rows):
-                for row, slot, value in nest.product(
-                    (rows, sizes.panel // sizes.lanes, sizes.lanes),
-                    self.dtype,
-                    nest.loop(count),
-                    lambda p, row: [grads(p, first + row)],
-                    lambda p, slot: columns(p, panel * sizes.panel + slot, lanes=sizes.lanes),
-                ):
-                    nest.add(self.kernel_partials, [*part, panel, first + row, slot], value)
 
     def _visit(
         self,

@@ -159,7 +159,7 @@ class Copies(Loops):
                     (scratch, [[start + (p + i) * pitch + c] for i in range(side)]),
                 ]
                 (source, reads), (target, writes) = ends if inward else reversed(ends)
-                rows = self._transposed([source(*at, lanes=side) for at in reads])
+                rows = self.transposed([source(*at, lanes=side) for at in reads])
                 for at, row in zip(writes, rows, strict=True):
                     self.store(target, at, row)
 
@@ -181,10 +181,10 @@ class Copies(Loops):
                 if inward:
                     vector = f"{memory.dtype}x{side}"
                     rows = [tirx.op.masked_load(vector, memory.buffer, at, mask) for at in outside]
-                    for at, row in zip(inside, self._transposed(rows), strict=True):
+                    for at, row in zip(inside, self.transposed(rows), strict=True):
                         self.emit(tirx.BufferStore(scratch.buffer, row, [at]))
                     continue
-                rows = self._transposed([tirx.BufferLoad(scratch.buffer, [at]) for at in inside])
+                rows = self.transposed([tirx.BufferLoad(scratch.buffer, [at]) for at in inside])
                 for at, row in zip(outside, rows, strict=True):
                     self.emit(tirx.Evaluate(tirx.op.masked_store(memory.buffer, row, at, mask)))
 
@@ -208,7 +208,7 @@ class Copies(Loops):
         with self.when(too_long):
             by_pixel()
 
-    def _transposed(self, vectors: Sequence[Expr]) -> list[Expr]:
+    def transposed(self, vectors: Sequence[Expr]) -> list[Expr]:
         rows, distance = [self.let(vector) for vector in vectors], len(vectors) // 2
         while distance:
             for i in (i for i in range(len(rows)) if not i & distance):

@@ -193,7 +193,9 @@ class CpuNest(Nest, Copies):
                 total.add(cast(self.totals([sums.value]), "float64"))
             self.store(out, [c], total.value)
 
-    def totals(self, vectors: Sequence[Expr]) -> Expr:
+    def totals(
+        self, vectors: Sequence[Expr], join: Callable[[Expr, Expr], Expr] = tirx.Add
+    ) -> Expr:
         """One lane for each vector, holding its sum. Both counts must be powers of two, and the
         vectors at most as many as their lanes."""
         vectors, distance = [self.let(vector) for vector in vectors], 1
@@ -201,9 +203,9 @@ class CpuNest(Nest, Copies):
             pairs = (
                 exchange(a, b, distance) for a, b in zip(vectors[::2], vectors[1::2], strict=True)
             )
-            vectors, distance = [self.let(a + b) for a, b in pairs], 2 * distance
+            vectors, distance = [self.let(join(a, b)) for a, b in pairs], 2 * distance
         total = vectors[0]
         while (half := lanes_of(total) // 2) >= distance:
             low, high = (shuffle([total], range(i, i + half)) for i in (0, half))
-            total = self.let(low + high)
+            total = self.let(join(low, high))
         return total

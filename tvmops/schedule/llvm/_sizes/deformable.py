@@ -12,7 +12,14 @@ from tvmops._core.types import Expr
 from tvmops.compute.deformable_conv2d import Deformable
 from tvmops.schedule._choice.knobs import Config, Space
 from tvmops.schedule._ir.indexing import ceil_div, divisors, round_up
-from tvmops.schedule.llvm._chip import BUSY_SUMS, MAX_SCRATCH_BYTES, Cpu
+from tvmops.schedule.llvm._chip import (
+    BUSY_SUMS,
+    IN_TILES,
+    IN_VECTORS,
+    MAX_SCRATCH_BYTES,
+    TILE_BLOCK,
+    Cpu,
+)
 
 _MAX_TILE = 256
 
@@ -33,13 +40,15 @@ class Tiling:
     """Of each group."""
     splits: int
     copy_input: bool
-    in_pairs: bool
-    """Whether the product takes two bfloat16 channels at a time."""
+    pairs: int
+    """The way in which the product takes two bfloat16 channels at a time, or 0."""
 
     @classmethod
     def of(cls, problem: Deformable, cpu: Cpu, config: Config) -> Tiling:
         lanes, pixels = cpu.lanes(problem.accumulator), config["block_pixels"]
-        width = lanes
+        width, vectors, pairs = lanes, config["block_vectors"], config.get("bfloat16_dot", 0)
+        if pairs == IN_TILES:
+            pixels, vectors = TILE_BLOCK, TILE_BLOCK // lanes
         if problem.groups > 1 and problem.group_outputs > 1:
             width = min(lanes, 1 << (problem.group_outputs - 1).bit_length())
         return cls(
@@ -47,13 +56,13 @@ class Tiling:
             lanes,
             width,
             pixels,
-            config["block_vectors"] * width,
+            vectors * width,
             round_up(config["tile_pixels"], pixels),
             config["step_taps"],
             config["step_channels"],
             config["output_splits"],
             bool(config["copy_input"]),
-            bool(config.get("bfloat16_dot")),
+            pairs,
         )
 
     @property
@@ -116,7 +125,9 @@ class Tiling:
 def space(problem: Deformable, cpu: Cpu) -> Space:
     def conflict(config: Config) -> str | None:
         sizes = Tiling.of(problem, cpu, config)
-        if sizes.in_pairs and sizes.step_channels % 2:
+        if sizes.pairs == IN_TILES and sizes.depth % TILE_BLOCK:
+            return f"expected a step of a multiple of {TILE_BLOCK} for tiles, got {sizes.depth}"
+        if sizes.pairs and sizes.step_channels % 2:
             return f"expected an even step_channels with bfloat16_dot, got {sizes.step_channels}"
         least = sizes.tile == sizes.block_pixels and sizes.step_taps == 1
         if sizes.scratch_bytes > MAX_SCRATCH_BYTES and not least:
@@ -128,6 +139,8 @@ def space(problem: Deformable, cpu: Cpu) -> Space:
 
     def promising(config: Config) -> bool:
         sizes, vectors = Tiling.of(problem, cpu, config), config["block_vectors"]
+        if sizes.pairs == IN_TILES:  # which have a block of their own
+            return config["block_pixels"] == vectors == 1 and config["tile_pixels"] == sizes.tile
         return (
             config["tile_pixels"] == sizes.tile >= min(16, _pixels(problem))
             and sizes.block_pixels * vectors >= BUSY_SUMS
@@ -145,10 +158,15 @@ def space(problem: Deformable, cpu: Cpu) -> Space:
         "output_splits": divisors(problem.out_channels) if problem.groups == 1 else (1,),
         "copy_input": (0, 1) if problem.layout == "NHWC" else (1,),
     }
-    if not (cpu.bfloat16_dot and problem.out_dtype == "bfloat16" and problem.groups == 1):
+    if not (ways := pair_ways(problem, cpu)):
         return Space(choices, conflict, promising)
-    # Some chips have the instruction and run it no faster, so it is left to the tuner.
-    return Space(choices | {"bfloat16_dot": (0, 1)}, conflict, promising, {"bfloat16_dot": 0})
+    return Space(choices | {"bfloat16_dot": (0, *ways)}, conflict, promising, {"bfloat16_dot": 0})
+
+
+def pair_ways(problem: Deformable, cpu: Cpu) -> list[int]:
+    if not (cpu.bfloat16_dot and problem.out_dtype == "bfloat16" and problem.groups == 1):
+        return []
+    return sorted({IN_VECTORS, *cpu.fast_pairs})
 
 
 def default(problem: Deformable, cpu: Cpu) -> Config:
@@ -167,26 +185,33 @@ def default(problem: Deformable, cpu: Cpu) -> Config:
             min(options, key=lambda o: estimate(Tiling.of(problem, cpu, config | o), cpu))
         )
 
-    blocks = [
-        {"block_vectors": vectors, "block_pixels": min(_most_pixels(cpu, vectors), 12)}
-        for vectors in choices["block_vectors"]
-    ]
-    settle(blocks, _block_time)
     steps = [
         {"step_taps": taps, "step_channels": channels}
         for channels in reversed(choices["step_channels"])
         for taps in choices["step_taps"]
     ]
-    settle(steps, _step_time)
+    for way in (way for way in cpu.fast_pairs if way in choices.get("bfloat16_dot", ())):
+        if legal := [s for s in steps if not knobs.conflict(config | s | {"bfloat16_dot": way})]:
+            config["bfloat16_dot"], steps = way, legal
+            break
+    in_tiles = config.get("bfloat16_dot") == IN_TILES
+    blocks = [
+        {"block_vectors": vectors, "block_pixels": min(_most_pixels(cpu, vectors), 12)}
+        for vectors in choices["block_vectors"]
+    ]
+    if not in_tiles:
+        settle(blocks, _block_time)
+    settle(steps, _step_time_in_tiles if in_tiles else _step_time)
+    pixels = Tiling.of(problem, cpu, config).block_pixels
     tiles = [
         {"tile_pixels": tile, "output_splits": splits}
         for splits in choices["output_splits"]
         if splits <= cpu.cores
-        for tile in range(config["block_pixels"], _MAX_TILE + 1, config["block_pixels"])
+        for tile in range(pixels, _MAX_TILE + 1, pixels)
     ]
     settle(tiles, _tile_time)
     if knobs.conflict(config):  # so many channels that only the least step fits
-        config |= {"step_taps": 1, "tile_pixels": config["block_pixels"]}
+        config |= {"step_taps": 1, "tile_pixels": config["block_pixels"], **knobs.added}
     return config
 
 
@@ -226,6 +251,11 @@ def _step_time(sizes: Tiling, cpu: Cpu) -> float:
     # Neighbouring taps of one offset group read the same pixels, so take them together.
     rereading = 0.02 * (sizes.row // sizes.run - 1) / sizes.step_taps
     return float(4 / sizes.depth + crowding + per_run / sizes.run + ragged + rereading)
+
+
+def _step_time_in_tiles(sizes: Tiling, cpu: Cpu) -> float:
+    """Sums go to memory and back at each step, which now costs as much as a depth of 64."""
+    return 64 / sizes.depth + 32 / sizes.run + sizes.depth / 4096
 
 
 def _tile_time(sizes: Tiling, cpu: Cpu) -> float:

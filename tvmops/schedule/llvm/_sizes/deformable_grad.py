@@ -18,7 +18,8 @@ from tvmops.schedule._ir.indexing import (
     largest_divisor,
     round_up,
 )
-from tvmops.schedule.llvm._chip import Cpu
+from tvmops.schedule.llvm._chip import IN_TILES, TILE_BLOCK, Cpu
+from tvmops.schedule.llvm._sizes.deformable import pair_ways
 
 _MOST_PARTIALS = 2**28
 _TILES = (16, 32, 48, 64, 96, 128, 192)
@@ -33,6 +34,7 @@ class Tiling:
     block_vectors: int
     tile_pixels: int
     batch_splits: int
+    bfloat16_dot: int = 0
 
     @property
     def blocks(self) -> int:
@@ -106,6 +108,14 @@ def _widest_block(problem: Deformable) -> int:
 def space(gradient: Gradient[Deformable], cpu: Cpu) -> Space:
     problem = gradient.forward
 
+    def conflict(config: Config) -> str | None:
+        sizes = Tiling(problem, cpu, **config)
+        sides = (problem.group_outputs, sizes.panel, sizes.tile_pixels)
+        unit = TILE_BLOCK if sizes.bfloat16_dot == IN_TILES else cpu.lanes("float32")
+        if sizes.bfloat16_dot and any(side % unit for side in sides):
+            return f"expected outputs, panels and tiles in multiples of {unit}, got {sides}"
+        return None
+
     def promising(config: Config) -> bool:
         sizes = Tiling(problem, cpu, **config)
         vectors, rows = sizes.panel // sizes.lanes, sizes.block_rows
@@ -123,11 +133,13 @@ def space(gradient: Gradient[Deformable], cpu: Cpu) -> Space:
         "tile_pixels": _TILES,
         "batch_splits": (1, 2, 4, 8, 16, 32, 64),
     }
-    return Space(choices, promising=promising)
+    if not (ways := pair_ways(problem, cpu)):
+        return Space(choices, promising=promising)
+    return Space(choices | {"bfloat16_dot": (0, *ways)}, conflict, promising, {"bfloat16_dot": 0})
 
 
 def default(gradient: Gradient[Deformable], cpu: Cpu) -> Config:
-    problem, choices = gradient.forward, space(gradient, cpu).choices
+    problem, choices = gradient.forward, (knobs := space(gradient, cpu)).choices
     batches = [problem.batch] if is_sized(problem) and problem.batch else [1, 8]
     config = {"block_rows": 6, "block_vectors": cpu.registers // 8, "tile_pixels": 96}
 
@@ -167,4 +179,11 @@ def default(gradient: Gradient[Deformable], cpu: Cpu) -> Config:
     sizes = Tiling(problem, cpu, **config)
     vectors = sizes.panel // sizes.lanes
     rows = max(r for r in choices["block_rows"] if r <= 12 and (r + 1) * vectors < cpu.registers)
-    return config | {"block_rows": rows, "block_vectors": vectors}
+    config |= {"block_rows": rows, "block_vectors": vectors, **knobs.added}
+    # Tiles add the weights' gradient to memory so fast that it pays to do that seldom.
+    in_pairs = (
+        config | {"bfloat16_dot": way} | {"tile_pixels": _TILES[-1] if way == IN_TILES else 96}
+        for way in cpu.fast_pairs
+        if knobs.added
+    )
+    return next((each for each in in_pairs if not knobs.conflict(each)), config)
