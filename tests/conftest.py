@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import logging
 import os
 import random
 import signal
@@ -94,6 +95,12 @@ def thread_count_kept():
     yield
     if before is None:
         os.environ.pop("OMP_NUM_THREADS", None)
+
+
+@pytest.fixture(autouse=True)
+def no_trace_log():
+    """pytest gives a handler to a logger that does not propagate, and torch then traces slowly."""
+    logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture

@@ -459,3 +459,85 @@ def test_calls_that_transformers_detectors_make():
         through_torch(Awkward(), *given)(*given), Awkward()(*given), strict=True
     ):
         np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-5, strict=True)
+
+
+class Call(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def test_calls_that_tvm_alone_gets_wrong():
+    def calls(x, n):
+        hidden = torch.where(n > 0, -torch.inf, x)
+        return (
+            torch.add(x, n, alpha=2), torch.rsub(x, n, alpha=3), n >= 0.5, n * 0.5, hidden * 0,
+            (n > 0).cumsum(1), torch.add(x, (n * 60).byte(), alpha=2), x[0, :0] + 1,
+            nn.functional.linear(x.half(), x.half(), x[:, 0].half()),
+            (n > 0) < (x > 0), torch.selu(x), torch.celu(x, 2.0), x[:, :1].mean(1, True).exp() * 2,
+            hidden[0].max(), torch.ops.aten._safe_softmax(hidden, 0), x.double() @ x.double().T,
+            nn.functional.instance_norm(x[None]),
+        )  # fmt: skip
+
+    given = (
+        torch.tensor([[1.0, -2.5, 7.0], [0.5, 3.0, -1.0]]),
+        torch.tensor([[3, 1, 2], [1, 0, -4]]),
+    )
+    for found, expected in zip(
+        through_torch(Call(calls), *given)(*given), calls(*given), strict=True
+    ):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-5, strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: nn.functional.dropout(x, 0.5), "training"),
+        (lambda x: x + torch.randn_like(x), "random numbers"),
+        (lambda x: nn.functional.avg_pool2d(x, 2, divisor_override=3), "a divisor_override"),
+        (lambda x: nn.functional.max_pool2d(x, 2, return_indices=True), "any result but the first"),
+    ],
+)
+def test_calls_that_are_refused(function, message):
+    with pytest.raises(ValueError, match=f"the aten.* node .*{message}"):
+        through_torch(Call(function), torch.rand(1, 2, 4, 4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1, 7, 16, 83])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_softmax_norms_and_products_of_any_width(width, dynamic, capsys):
+    functional, (gamma, beta) = nn.functional, torch.randn(2, width)
+
+    def calls(x):
+        return (
+            (50 * x).softmax(-1), functional.layer_norm(x + 100, [width], gamma, beta),
+            functional.layer_norm(x, x.shape[-2:]), functional.group_norm(x, 2, torch.arange(6.0)),
+            (x.mT @ x).relu(), functional.gelu(x @ gamma.outer(beta) + beta) + x,
+        )  # fmt: skip
+
+    sizes = ({0: torch.export.Dim.DYNAMIC} if dynamic else {},)
+    program = torch.export.export(
+        Call(calls), (torch.randn(2, 6, 5, width),), dynamic_shapes=[sizes]
+    )
+    compiled, x = compile(from_exported_program(program)), torch.randn(2 + dynamic, 6, 5, width)
+    for found, expected in zip(compiled(x), calls(x), strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-3, 2e-4)
+    compiled.profile(x)
+    assert "gelu" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("equation", ["bqc,bcw->bwq", "qbc,wcb->qw", "bqc,bcw->b"])
+def test_einsum(equation):
+    sizes = {"b": 2, "q": 5, "c": 3, "w": 19}
+    a, b = (
+        np.random.rand(*map(sizes.get, axes)).astype("float32") for axes in equation[:7].split(",")
+    )
+    node = helper.make_node("Einsum", ["a", "b"], ["y"], equation=equation)
+    assert_close(
+        compile(from_onnx(model_of(node, a=a, b=b)))(a, b).numpy(), np.einsum(equation, a, b)
+    )

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import tvmops
 from tvmops._tools.suites._runtimes import onnxruntime_call, to_numpy
 from tvmops._tools.suites._suite import Run
-from tvmops._tools.suites.deformable import SUITE, onnx_node
-from tvmops.testing._examples import EXAMPLES
 
+_LIBRARY = "model.so"
 _PACKAGES = {"detector": ("mmdet", "mmcv"), "transformer": ("transformers",)}
 
 
@@ -27,8 +27,6 @@ class ModelRow:
     steps: tuple[str, ...] = ("inference",)
     """What each of a contender's runs does."""
     packages: tuple[str, ...] = ("torchvision", "onnxruntime", "onnxscript")
-    threads: int | None = None
-    """If not as many as a user gets."""
 
 
 def _torch(network: str, arguments: tuple[Any, ...], form: str, _: None) -> Iterator[Run]:
@@ -63,38 +61,44 @@ def _network(label: str, network: str, *arguments: Any, dense: bool = False) -> 
     )
 
 
-def _exported(network: str, *arguments: Any) -> Any:
+def _exported(from_torch: bool, network: str, *arguments: Any) -> Any:
+    """The ONNX model, its input, and the files of the model compiled through Relax."""
     import torch
 
+    from tvmops import relax
     from tvmops.bench import _networks
 
-    torch.manual_seed(0)
-    model, x, dynamic = getattr(_networks, network)(*arguments)
-    shapes = [dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)]
-    options = {"input_names": ["x"], "dynamic_shapes": shapes, "verbose": False}
-    program = torch.onnx.export(model.eval(), (x,), **options)
-    return program.model_proto.SerializeToString(), {"x": x.numpy()}
+    model, x, shapes = _networks.to_export(network, *arguments)
+    with torch.no_grad():
+        program = torch.export.export(model, (x,), dynamic_shapes=shapes)
+        proto = torch.onnx.export(program, input_names=["x"], verbose=False).model_proto
+    mod = relax.from_exported_program(program) if from_torch else relax.from_onnx(proto)
+    return proto.SerializeToString(), {"x": x.numpy()}, _saved(mod)
 
 
-def _compiled(label: str, *network: Any, threads: int | None = None) -> ModelRow:
-    contenders = {"ONNX Runtime": lambda s: [Run(onnxruntime_call(*s))], "Relax": _relax}
-    source = functools.partial(_exported, *network)
-    return ModelRow(f"Relax: {label}", contenders, source, threads=threads)
+def _saved(mod: Any) -> dict[str, bytes]:
+    from tvmops import relax
+
+    with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
+        relax.compile(mod).save(Path(folder, _LIBRARY))
+        return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
 
 
-def _layer() -> Any:
-    operator = EXAMPLES[SUITE.channels_first]
-    workload = operator.call(**SUITE.rows[1].sizes)
-    arrays = operator.inputs(workload, np.random.default_rng(0))
-    return *onnx_node(workload, arrays), workload, arrays
+def _compiled(label: str, network: str, *arguments: Any) -> Iterator[ModelRow]:
+    contenders = {"ONNX Runtime": lambda s: [Run(onnxruntime_call(*s[:2]))], "Relax": _relax}
+    packages = (*ModelRow.packages, *["transformers"] * network.startswith("transformer"))
+    for way in ("ONNX", "torch"):
+        source = functools.partial(_exported, way == "torch", network, *arguments)
+        yield ModelRow(f"Relax from {way}: {label}", contenders, source, packages=packages)
 
 
 def _relax(source: Any) -> list[Run]:
-    import onnx
-
     from tvmops import relax
 
-    model = relax.compile(relax.from_onnx(onnx.load_from_string(source[0])), tvmops.host_target())
+    with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
+        for name, content in source[2].items():
+            Path(folder, name).write_bytes(content)
+        model = relax.load(Path(folder, _LIBRARY))
     return [Run(functools.partial(model, *source[1].values()), np.from_dlpack)]
 
 
@@ -122,13 +126,16 @@ MODELS = (
         )
         for last in (False, True)
     ),
-    ModelRow(
-        "Relax: one deformable layer, 256@50x84",
-        {"tvmops.ops": lambda s: SUITE.contenders[0].prepare(*s[2:], "cpu"), "Relax": _relax},
-        _layer,
+    *_compiled("MobileNetV2", "classifier_on_image", "mobilenet_v2"),
+    *_compiled("MobileNetV3-small", "classifier_on_image", "mobilenet_v3_small"),
+    *_compiled("EfficientNet-B0", "classifier_on_image", "efficientnet_b0"),
+    *_compiled("ConvNeXt-atto", "classifier_on_image", "convnext_atto"),
+    *_compiled("CenterNet with DCNv2", "centernet"),
+    *_compiled("ResNet-50 DCNv2, dynamic image size", "resnet_dcnv2"),
+    *_compiled("InternImage-T", "internimage"),
+    *(
+        row
+        for name in ("small Deformable DETR", "RT-DETR", "Mask2Former")
+        for row in _compiled(name, "transformer_on_image", name)
     ),
-    _compiled("ResNet-50 DCNv2's third stage", "resnet_stage"),
-    _compiled("ResNet-50 DCNv2, dynamic image size", "resnet_dcnv2"),
-    _compiled("MobileNetV2", "mobilenet"),
-    _compiled("MobileNetV2, one thread", "mobilenet", threads=1),
 )

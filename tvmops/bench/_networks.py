@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,14 @@ from tvmops.torch.hosts import _mmcv
 
 Network = tuple[nn.Module, Callable[[], Tensor], Callable[[], Tensor]]
 Exportable = tuple[nn.Module, Tensor, tuple[int, ...]]
+
+
+def to_export(network: str, *arguments: Any) -> tuple[nn.Module, Tensor, list[dict[int, Any]]]:
+    """One of the functions here, with its dynamic shapes as torch takes them."""
+    os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"  # ONNX has no operator for its checks
+    torch.manual_seed(0)
+    model, x, dynamic = globals()[network](*arguments)
+    return model.eval(), x, [dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)]
 
 
 def _on_images(model: nn.Module, shape: tuple[int, ...], batch: int, last: bool = False) -> Network:
@@ -112,12 +122,26 @@ def resnet_dcnv2() -> Exportable:
     return backbone, torch.randn(1, 3, 400, 672), (2, 3)
 
 
-def resnet_stage() -> Exportable:
-    return resnet_dcnv2()[0][6], torch.randn(1, 512, 50, 84), ()
+def classifier_on_image(name: str) -> Exportable:
+    """One of torchvision's, or "convnext_atto"."""
+    if name == "convnext_atto":
+        stages = zip((40, 80, 160, 320), (80, 160, 320, None), (2, 2, 6, 2), strict=True)
+        blocks = [torchvision.models.convnext.CNBlockConfig(*stage) for stage in stages]
+        model = torchvision.models.ConvNeXt(blocks, layer_scale=0.2)
+    else:
+        model = _calibrated(torchvision.models.get_model(name))
+    return model, torch.randn(1, 3, 224, 224), ()
 
 
-def mobilenet() -> Exportable:
-    return _calibrated(torchvision.models.mobilenet_v2()), torch.randn(1, 3, 224, 224), ()
+def centernet(side: int = 512) -> Exportable:
+    """A ResNet-18, three steps of DCNv2 and a transposed convolution, and the heat map's head."""
+    layers = list(torchvision.models.resnet18().children())[:-2]
+    for inputs, width in itertools.pairwise((512, 256, 128, 64)):
+        deformable = Modulated(nn.Conv2d(inputs, width, 3, padding=1))
+        for layer in (deformable, nn.ConvTranspose2d(width, width, 4, 2, 1, bias=False)):
+            layers += [layer, nn.BatchNorm2d(width), nn.ReLU()]
+    layers += [nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 80, 1), nn.Sigmoid()]
+    return _calibrated(nn.Sequential(*layers)), torch.randn(1, 3, side, side), ()
 
 
 def _calibrated(model: nn.Module) -> nn.Module:
@@ -174,7 +198,7 @@ class _OneResult(nn.Module):
 
 def transformer_on_image(name: str) -> Exportable:
     """One of transformers' models, on an image of its usual size. Grounding DINO has its own
-    Swin-T and a short prompt, and the others have a ResNet-50."""
+    Swin-T and a short prompt, the small one a ResNet-18, and the others a ResNet-50."""
     import transformers
 
     more = {}
@@ -189,6 +213,12 @@ def transformer_on_image(name: str) -> Exportable:
         names[maker] = lambda *_, **__: masks
     elif name == "RT-DETR":
         model, size = transformers.RTDetrForObjectDetection(transformers.RTDetrConfig()), (640, 640)
+    elif name == "small Deformable DETR":
+        widths = {"hidden_sizes": [64, 128, 256, 512], "depths": [2] * 4, "layer_type": "basic"}
+        backbone = transformers.ResNetConfig(out_indices=[2, 3, 4], **widths)
+        layers = {"encoder_layers": 3, "decoder_layers": 3, "num_queries": 100}
+        config = transformers.DeformableDetrConfig(backbone_config=backbone, **layers)
+        model, size = transformers.DeformableDetrForObjectDetection(config), (320, 416)
     elif name == "Mask2Former":
         backbone = transformers.ResNetConfig(out_indices=[1, 2, 3, 4])
         config = transformers.Mask2FormerConfig(backbone_config=backbone)
@@ -202,7 +232,10 @@ def transformer_on_image(name: str) -> Exportable:
         if key.endswith("sampling_offsets.weight"):  # which start at zero, and flatter a gather
             nn.init.normal_(parameter, std=0.1)
     key = "masks_queries_logits" if name == "Mask2Former" else "last_hidden_state"
-    return _OneResult(model, key, **more), torch.randn(1, 3, *size), ()
+    whole: nn.Module = _OneResult(model, key, **more)
+    if name == "RT-DETR":  # whose queries are ordered by their scores, and so by rounding
+        whole = nn.Sequential(_calibrated(whole), nn.AdaptiveAvgPool2d((1, None)))
+    return whole, torch.randn(1, 3, *size), ()
 
 
 def _places(rows: int, columns: int) -> Tensor:

@@ -80,17 +80,14 @@ def export(row: OnnxRow, path: Path) -> Any:
 
     from tvmops.bench import _networks
 
-    os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"  # ONNX has no operator for its checks
-    torch.manual_seed(0)
-    model, x, dynamic = getattr(_networks, row.network[0])(*row.network[1:])
+    model, x, shapes = _networks.to_export(*row.network)
     if row.gathers:
         write_gathers()
         options: dict[str, Any] = {"dynamo": False, "opset_version": 17}
     else:
-        shapes = [dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)]
         options = {"dynamic_shapes": shapes, "external_data": False}
     with torch.no_grad():
-        torch.onnx.export(model.eval(), (x,), path, input_names=["x"], verbose=False, **options)
+        torch.onnx.export(model, (x,), path, input_names=["x"], verbose=False, **options)
     return x.numpy()
 
 

@@ -43,11 +43,10 @@ def _time(model: ModelRow, rounds: int, seconds: float) -> list[dict[str, float]
         with contextlib.closing(Worker(without=())) as maker:
             source = maker.call(model.source)
     times: dict[str, list[Sequence[float]]] = {name: [] for name in model.contenders}
-    environment = {"TVM_NUM_THREADS": str(model.threads)} if model.threads else {}
     for _ in range(rounds):
         results = []
         for name in model.contenders:
-            worker = Worker(environment=environment, without=("torch",) if source else ())
+            worker = Worker(without=("torch",) if source else ())
             with contextlib.closing(worker):
                 found, medians = zip(*worker.call(_run, index, name, source, seconds), strict=True)
             results.append(found)

@@ -66,12 +66,7 @@ def compiled_apart(
 
 
 def _prepared(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
-    def bare(marked: Any) -> Any:
-        """TVM leaves a marker in its scatters, and then warns that it does not know it."""
-        return marked.body if marked.attr_key == "pragma_scope" else marked
-
-    body = kernel.body if is_ours(kernel) else with_vector_maths(kernel.body)
-    return kernel.with_body(tvm_ffi.structural_map(body, (tirx.AttrStmt, bare)))
+    return kernel if is_ours(kernel) else kernel.with_body(with_vector_maths(kernel.body))
 
 
 def _setter(name: str) -> tirx.PrimFunc:

@@ -24,11 +24,12 @@ from tvmops._jit.build import Binary
 from tvmops._runtime import launchers
 from tvmops.relax import _dense as dense
 from tvmops.relax import _kernels as kernels
+from tvmops.relax import _layers as layers
 from tvmops.relax._build import compiled_apart
 from tvmops.relax._calls import rewriting, workload_of
 from tvmops.relax._constants import fold_constants
-from tvmops.relax._fallback import Normalization, ThreadsAndVectors
-from tvmops.relax._layout import channels_last
+from tvmops.relax._fallback import ThreadsAndVectors, mend_kernels
+from tvmops.relax._layout import channels_last, late_reshapes
 from tvmops.relax._model import Model
 from tvmops.relax._pass import scheduling
 
@@ -81,8 +82,9 @@ def compile(mod: tvm.IRModule, target: Any = None) -> CompiledModel:
     """Compiles `mod` for inference, by default for this machine.
 
     Our operators and depthwise convolutions get our schedules. The rest are fused by TVM and get
-    its `dlight` rules. On a CPU, where those cover little, images go channels last, convolutions
-    and matrix products get a schedule of ours, and all else threads and vectors.
+    its `dlight` rules. On a CPU, where those cover little, images go channels last, convolutions,
+    matrix products, softmax and normalisation get a schedule of ours, and all else threads and
+    vectors.
     """
     if not isinstance(mod, tvm.IRModule) or "main" not in mod:
         raise TypeError(
@@ -94,10 +96,12 @@ def compile(mod: tvm.IRModule, target: Any = None) -> CompiledModel:
     stock = importlib.import_module(backend_of(target).relax_pipeline)
     passes = [
         _preparation(on_cpu),
-        scheduling(target, [kernels.of_operator, *[dense.of_convolution] * on_cpu]),
+        scheduling(
+            target, [kernels.of_operator, *[dense.of_convolution, layers.of_layer] * on_cpu]
+        ),
         *stock.library_dispatch_passes(target),
         *stock.legalize_passes(target),
-        *[dlight.ApplyDefaultSchedule(Normalization(), ThreadsAndVectors())] * on_cpu,
+        *[mend_kernels, dlight.ApplyDefaultSchedule(ThreadsAndVectors())] * on_cpu,
         *stock.dataflow_lower_passes(target),
         *stock.finalize_passes(target),
     ]
@@ -128,7 +132,7 @@ def _preparation(on_cpu: bool) -> tvm.transform.Pass:
             rewriting(_wrapped_take),
             rewriting(_finite_clip),
             fold_constants,
-            *[channels_last, relax.transform.CanonicalizeBindings()] * on_cpu,
+            *[channels_last, late_reshapes, relax.transform.CanonicalizeBindings()] * on_cpu,
         ]
     )
 

@@ -4,6 +4,7 @@ deformable convolution with no offsets, whose own schedule serves where the dens
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import tvm
@@ -18,6 +19,7 @@ from tvmops.compute._declaration import Declaration
 from tvmops.compute._problem import arrange, call_attrs
 from tvmops.relax._calls import rewriting, spec_of
 from tvmops.relax._kernels import Match, has_plain_operands, is_plain_convolution, window_of
+from tvmops.relax._sizes import dims_of, same
 from tvmops.schedule._choice.scheduler import Scheduler
 from tvmops.schedule.llvm.deformable_conv2d import STRATEGIES
 from tvmops.schedule.llvm.dense import STRATEGY
@@ -75,4 +77,38 @@ def _matmul_as_convolution(call: relax.Call) -> relax.Expr:
     return relax.op.reshape(product, call.ty.shape)
 
 
-matmuls_as_convolutions = rewriting(_matmul_as_convolution)
+def _einsum_as_matmul(call: relax.Call) -> relax.Expr:
+    """Of two operands, where no axis is a diagonal, broadcasts, or is summed on its own."""
+    if getattr(call.op, "name", "") != "relax.einsum" or dims_of(call) is None:
+        return call
+    found = re.fullmatch(r"(\w+),(\w+)->(\w+)", str(call.attrs.subscripts).replace(" ", ""))
+    operands = list(getattr(call.args[0], "fields", ()))
+    if not (found and operands) or any(len(set(axes)) < len(axes) for axes in found.groups()):
+        return call
+    a, b, out = found.groups()
+    left, right = (
+        dict(zip(axes, dims_of(v) or (), strict=True))
+        for axes, v in zip((a, b), operands, strict=True)
+    )
+    if not all(same(left[i], right[i]) if i in left and i in right else i in out for i in a + b):
+        return call
+    batch, depth = ([i for i in a if i in b and (i in out) == kept] for kept in (True, False))
+    rows, columns, sizes = [i for i in a if i not in b], [i for i in b if i not in a], left | right
+
+    def matrices(value: Any, axes: str, *groups: list[str]) -> Any:
+        moved = relax.op.permute_dims(value, [axes.index(i) for group in groups for i in group])
+        return relax.op.reshape(moved, [math.prod(sizes[i] for i in group) for group in groups])
+
+    product = relax.op.matmul(
+        matrices(operands[0], a, batch, rows, depth),
+        matrices(operands[1], b, batch, depth, columns),
+    )
+    order = [*batch, *rows, *columns]
+    return relax.op.permute_dims(
+        relax.op.reshape(product, [sizes[i] for i in order]), list(map(order.index, out))
+    )
+
+
+matmuls_as_convolutions = tvm.transform.Sequential(
+    [rewriting(_einsum_as_matmul), rewriting(_matmul_as_convolution)]
+)

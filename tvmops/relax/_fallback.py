@@ -1,4 +1,4 @@
-"""A CPU schedule for whatever neither we nor TVM's own rules take."""
+"""A CPU schedule for whatever has none of its own."""
 
 from __future__ import annotations
 
@@ -6,25 +6,51 @@ import contextlib
 import math
 from typing import Any
 
+import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.s_tir.dlight.analysis import normalize_prim_func
 from tvm.s_tir.dlight.base import try_inline
 from tvm.target import Target
 
+from tvmops.relax._pass import is_ours
+from tvmops.schedule._ir.indexing import largest_divisor
 from tvmops.schedule.llvm._chip import cpu_of
 from tvmops.schedule.llvm._nests.nest import SERIAL_ELEMENTS
 
 
-class Normalization(dlight.cpu.Reduction):
-    """TVM's rule for softmax and its like. It would also take a product, and leave it scalar."""
+@tvm.transform.module_pass(opt_level=0, name="tvmops.MendKernels")
+def mend_kernels(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
+    def bare(marked: Any) -> Any:
+        """TVM leaves a marker in its scatters, and then warns that it does not know it."""
+        return marked.body if marked.attr_key == "pragma_scope" else marked
 
-    def apply(self, function: tirx.PrimFunc, target: Target, tunable: bool) -> Any:
-        sch = s_tir.Schedule(function)
-        sums = [sch.get(b.block_rv) for b in normalize_prim_func(sch) or () if b.is_reduction()]
-        if any(len(block.reads) > 1 for block in sums):
-            return None
-        return super().apply(function, target, tunable)
+    def infinite(number: Any) -> Any:
+        """TVM starts a maximum at the least finite number, which infinities never replace."""
+        dtype = str(number.ty)
+        is_extreme = abs(number.value) == tirx.max_value(dtype).value
+        return tirx.const(math.copysign(math.inf, number.value), dtype) if is_extreme else number
+
+    def started(block: Any) -> Any:
+        if block.init is None:
+            return block
+        init = tvm_ffi.structural_map(block.init, (tirx.FloatImm, infinite))
+        parts = (block.iter_vars, block.reads, block.writes, block.name_hint, block.body)
+        return s_tir.SBlock(
+            *parts, init, block.alloc_buffers, block.match_buffers, block.annotations
+        )
+
+    mod = mod.clone()
+    for var, function in mod.functions_items():
+        if isinstance(function, tirx.PrimFunc) and not is_ours(function):
+            function = function.with_body(
+                tvm_ffi.structural_map(function.body, (tirx.AttrStmt, bare))
+            )
+            mod[var] = function.with_body(
+                tvm_ffi.structural_map(function.body, (s_tir.SBlock, started))
+            )
+    return mod
 
 
 class ThreadsAndVectors(dlight.ScheduleRule):
@@ -35,7 +61,9 @@ class ThreadsAndVectors(dlight.ScheduleRule):
         blocks = normalize_prim_func(sch)
         if blocks is None:
             return None
-        for block in try_inline(sch, blocks):
+        # TVM takes a sum of one term for element-wise, and inlines its reader into both its steps.
+        one_term = any(b.is_injective() and sch.get(b.block_rv).init is not None for b in blocks)
+        for block in blocks if one_term else try_inline(sch, blocks):
             # An axis that TVM will not move or split leaves the rest of its block as it is.
             with contextlib.suppress(s_tir.ScheduleError):
                 _spread(sch, block, cpu_of(target).lanes("float32"))
@@ -51,14 +79,22 @@ def _spread(sch: s_tir.Schedule, block: Any, lanes: int) -> None:
     extents = [sch.get(loop).extent for loop in loops]
     fixed = all(isinstance(extent, tirx.IntImm) for extent in extents)
     threaded = not fixed or math.prod(map(int, extents)) > SERIAL_ELEMENTS
-    if not outer:
-        *outer, last = sch.split(last, [None, 16 * lanes])
+    width = sch.get(last).extent
+    whole = isinstance(width, tirx.IntImm) and int(width) > 0 and int(width) % lanes == 0
+    if not outer or (fixed and math.prod(int(sch.get(loop).extent) for loop in outer) == 1):
+        # A pooled image, say. Halves keep each thread's runs of memory long.
+        run = (
+            lanes * largest_divisor(int(width) // lanes, min(16, int(width) // lanes // 2))
+            if whole
+            else 16 * lanes
+        )
+        jobs, last = sch.split(last, [None, run])
+        outer.append(jobs)
     sch.reorder(*outer, *reduced, last)
     if threaded:
         # Fusing axes of dynamic sizes costs a division at each step, so no more than two.
         sch.parallel(sch.fuse(*outer[: None if fixed else 2]) if outer[1:] else outer[0])
-    width = sch.get(last).extent
-    if isinstance(width, tirx.IntImm) and int(width) % lanes == 0:
+    if isinstance(width := sch.get(last).extent, tirx.IntImm) and int(width) % lanes == 0:
         sch.vectorize(sch.split(last, [None, lanes])[1])
     if reduced:  # so that LLVM finds a plain loop to vectorise
         sch.decompose_reduction(block.block_rv, reduced[0])

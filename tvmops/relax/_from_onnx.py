@@ -198,8 +198,6 @@ class _Importer(ONNXGraphImporter):
         if _CALL in attrs:
             return _emit_ours(self.bb, list(inputs), attrs[_CALL])
         refusals.check_node(op_name, inputs, attrs)
-        if op_name == "BatchNormalization" and attrs.get("training_mode"):
-            raise ValueError("expected a model exported after eval(), got one that trains")
         if op_name == "Conv" and attrs.get("auto_pad", b"").startswith(b"SAME"):
             return self._same_conv(inputs, attrs, opset)
         if op_name == "Clip" and (bounds := _clip_bounds(inputs, attrs)):

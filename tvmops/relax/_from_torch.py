@@ -16,6 +16,8 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 
 from tvmops._core.checks import is_static
 from tvmops.relax import _decompositions as decompositions
+from tvmops.relax import _torch_attention as attention
+from tvmops.relax import _torch_refusals as refusals
 from tvmops.relax import _torch_shapes as shapes
 from tvmops.relax._calls import emit
 from tvmops.relax._movement import Mover
@@ -24,6 +26,10 @@ from tvmops.schedule._ir.indexing import constant
 from tvmops.torch._operator import OPERATORS
 
 Converter = Callable[[torch.fx.Node, Any], Any]
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")
+_OF_BOOLEANS = ("bitwise_", "logical_", "where", "clone", "masked_fill")
+# These work in their result's type too.
+_RUNNING = ("cumsum", "cumprod", "prod")
 
 
 def read(path: str | os.PathLike[str]) -> Any:
@@ -87,7 +93,9 @@ class _Importer(ExportedProgramImporter):
 
     def _convert(self, node: torch.fx.Node) -> Any:
         try:
-            return self._movers[-1].sizes.settled(self._converted(node, node.target.__name__))
+            out = self._movers[-1].sizes.settled(self._converted(node, node.target.__name__))
+            refusals.check_result(out, node.meta.get("val"))
+            return out
         except Exception as error:  # TVM's converters raise every kind
             target = node.target if hasattr(node.target, "tags") else node.target.__name__
             raise ValueError(f"the {target} node {node.name!r}: {error}") from error
@@ -105,18 +113,28 @@ class _Importer(ExportedProgramImporter):
             call = node.normalized_arguments(None, normalize_to_only_use_kwargs=True)
             arguments = dict(torch.fx.node.map_arg(call.kwargs, self.env.__getitem__))
             if "dtype" in arguments:
-                arguments["dtype"] = str(node.meta["val"].dtype).removeprefix("torch.")
+                arguments["dtype"] = _name_of(node.meta["val"].dtype)
             return convert(mover, **arguments)
+        if name == "sum.dim_IntList":
+            ours = attention.converted(self.block_builder, node, self.env)
+            if ours is not None:
+                return ours
         if name.startswith("pow.") and not node.meta["val"].is_floating_point():
             raise ValueError("expected floats or a small constant exponent, got integers")
         if name not in self._stock:
             raise ValueError("expected an operator that TVM imports, got one that it does not")
-        if torch.Tag.pointwise in getattr(node.target, "tags", ()):
-            dtype = str(node.meta["val"].dtype).removeprefix("torch.").replace("bool", "int64")
-            given = [mover.tensor(v, dtype) if _is_scalar(v) else v for v in given]
-            given = mover.sizes.agreed(given)
-        elif name == "bmm.default":
-            given = mover.sizes.agreed(given, (-1, -2))
+        refusals.check_node(node, name)
+        kind, working = name.partition(".")[0], None
+        if torch.Tag.pointwise in getattr(node.target, "tags", ()) or kind in _RUNNING:
+            working = _working_type(node, kind)
+            mask = {"where": node.args[:1], "masked_fill": node.args[1:2]}.get(kind, ())
+            pairs = zip(node.all_input_nodes, given, strict=True)
+            given = mover.sizes.agreed([v if n in mask else self._as(v, working) for n, v in pairs])
+        elif kind in ("mm", "bmm"):  # TVM's would give float32 for any type
+            given = mover.sizes.agreed([self.env[each] for each in node.args], (-1, -2))
+            dtype = _name_of(node.meta["val"].dtype)
+            wide = [self._as(v, "float32" if dtype.endswith("float16") else dtype) for v in given]
+            return self._as(self.block_builder.emit(relax.op.matmul(*wide)), dtype)
         elif name == "cat.default" and (rank := node.meta["val"].ndim):
             given = mover.sizes.agreed(given, [(*node.args, 0)[1] % rank - rank])
         elif name.startswith("grid_sampler"):  # TVM takes the coordinates' axis to be the second
@@ -127,7 +145,26 @@ class _Importer(ExportedProgramImporter):
         self.env.update(zip(before, given, strict=True))
         out = self._stock[name](node)
         self.env.update(before)
-        return out
+        return self._as(out, _name_of(node.meta["val"].dtype)) if working == "uint8" else out
+
+    def _as(self, value: Any, dtype: str) -> Any:
+        if _is_scalar(value):
+            return self._movers[-1].tensor(value, dtype)
+        same = value.ty.dtype == dtype
+        return value if same else self.block_builder.emit(relax.op.astype(value, dtype))
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _working_type(node: torch.fx.Node, kind: str) -> str:
+    """What torch promotes a call's operands to. TVM cannot add or order booleans."""
+    dtype = node.meta["val"].dtype
+    if kind in _COMPARISONS:
+        operands = torch.fx.node.map_arg(node.args, lambda each: each.meta["val"])
+        dtype = torch.result_type(operands[0], operands[-1])
+    return "uint8" if dtype == torch.bool and not kind.startswith(_OF_BOOLEANS) else _name_of(dtype)
 
 
 def _is_scalar(value: Any) -> bool:

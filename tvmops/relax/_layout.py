@@ -9,13 +9,14 @@ from __future__ import annotations
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from tvmops._registry import OPERATORS
 from tvmops.relax import _lowering as lowering
 from tvmops.relax._calls import emit, workload_of
 from tvmops.relax._kernels import is_plain_convolution, window_of
-from tvmops.relax._sizes import RENAMED, dims_of
+from tvmops.relax._sizes import RENAMED, dims_of, same
 
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _ELEMENT_WISE = (
@@ -26,15 +27,55 @@ _ELEMENT_WISE = (
 _POOLS = ("relax.nn.max_pool2d", "relax.nn.avg_pool2d", "relax.nn.adaptive_avg_pool2d")
 
 
-@tvm.transform.module_pass(opt_level=0, name="tvmops.ChannelsLast")
-def channels_last(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
-    rewriter = _Rewriter(mod)
-    rewriter.builder_.update_func(mod.get_global_var("main"), rewriter.visit_expr(mod["main"]))
-    return relax.transform.DeadCodeElimination()(rewriter.builder_.get())
+@relax.expr_functor.mutator
+class _LateReshapes(relax.PyExprMutator):
+    """A linear layer's result is reshaped at once, which would keep its bias and activation out of
+    its kernel. So those go first."""
+
+    def visit_dataflow_block_(self, block: Any) -> Any:
+        self._before: dict[Any, Any] = {}  # each value as the kernel's result is shaped
+        return super().visit_dataflow_block_(block)
+
+    def visit_binding_block_(self, block: Any) -> Any:
+        return block
+
+    def visit_var_binding_(self, binding: relax.VarBinding) -> None:
+        var, call, dims = binding.var, binding.value, dims_of(binding.var)
+        name = getattr(getattr(call, "op", None), "name", "").removeprefix("relax.")
+        if dims and name in _ELEMENT_WISE and (early := self._early(call, dims)) is not None:
+            self._before[var] = early = self.builder_.emit(early)
+            binding = relax.VarBinding(
+                var, self.builder_.normalize(relax.op.reshape(early, var.ty.shape))
+            )
+        super().visit_var_binding_(binding)
+        if name == "nn.conv2d" and call.attrs.kernel_layout == "HWIO":
+            self._before[var] = self.visit_expr(var)
+        elif name == "reshape" and dims and (early := self._before.get(call.args[0])) is not None:
+            self._before |= {var: early} if same(dims[-1], (dims_of(early) or [0])[-1]) else {}
+
+    def _early(self, call: relax.Call, dims: list[Any]) -> Any:
+        def is_whole(value: Any) -> bool:
+            own = dims_of(value) or ()
+            return len(own) == len(dims) and all(map(same, own, dims))
+
+        known = [self._before[v] for v in call.args if v in self._before and is_whole(v)]
+        if not known:
+            return None
+        shape, operands = known[0].ty.shape, []
+        for value in call.args:
+            if is_whole(value):
+                early = self._before.get(value)
+                fits = early is not None and tvm_ffi.structural_equal(early.ty.shape, shape)
+                operands.append(early if fits else relax.op.reshape(self.visit_expr(value), shape))
+            elif isinstance(value.ty, relax.TensorType) and not 0 <= value.ty.ndim <= 1:
+                return None
+            else:
+                operands.append(self.visit_expr(value))
+        return relax.Call(call.op, operands, call.attrs)
 
 
 @relax.expr_functor.mutator
-class _Rewriter(relax.PyExprMutator):
+class _ChannelsLast(relax.PyExprMutator):
     def __init__(self, mod: tvm.IRModule) -> None:
         super().__init__(mod)
         self._mod = mod
@@ -125,3 +166,15 @@ class _Rewriter(relax.PyExprMutator):
 
 def _fields(attrs: Any) -> list[str]:
     return [field.name for field in type(attrs).__tvm_ffi_type_info__.fields]
+
+
+def _on_main(kind: Any) -> tvm.transform.Pass:
+    def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
+        rewriter = kind(mod)
+        rewriter.builder_.update_func(mod.get_global_var("main"), rewriter.visit_expr(mod["main"]))
+        return relax.transform.DeadCodeElimination()(rewriter.builder_.get())
+
+    return tvm.transform.module_pass(transform, opt_level=0, name=f"tvmops.{kind.__name__}")
+
+
+channels_last, late_reshapes = map(_on_main, (_ChannelsLast, _LateReshapes))

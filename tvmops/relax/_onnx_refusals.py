@@ -51,6 +51,7 @@ def _is_inexact_cubic(node: _Node) -> bool:
 
 _REFUSED: list[tuple[str, str, Callable[[_Node], Any]]] = [
     ("AveragePool", "a dilation", lambda n: set(n.attrs.get("dilations", ())) - {1}),
+    ("BatchNormalization", "training, and not eval()", lambda n: n.attrs.get("training_mode")),
     ("BitShift", "signed integers", lambda n: n.dtype.startswith("int")),
     ("ConvTranspose", "an output_shape", lambda n: "output_shape" in n.attrs),
     ("Dropout", "training", lambda n: n.from_data(2) or any(n.numbers(2))),

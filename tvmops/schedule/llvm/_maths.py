@@ -18,6 +18,7 @@ from tvmops._core.types import Expr
 
 # The first part has few bits, so that a whole multiple of it is exact.
 _LN2 = (0.693359375, -2.12194440e-4)
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # (exp(r) - 1 - r) / r², for |r| up to ln(2) / 2
 _EXP = (0.499999931, 0.166665149, 0.0416684511, 0.00836940386, 0.00138133884)
 # (tanh(x) / x - 1) / x², in x², for |x| up to 0.625
@@ -52,20 +53,44 @@ def _power_of_two(n: Expr) -> Expr:
     return tirx.reinterpret("float32", (n + 127) << 23)
 
 
-def _bounded_exp(x: Expr) -> Expr:
-    """exp(r) × 2ⁿ. The power comes in two halves, so that it overflows and underflows rightly."""
+def _bounded_exp(
+    x: Expr, scaled: Callable[[Expr, Expr], Expr] = lambda a, n: a * _power_of_two(n)
+) -> Expr:
+    """exp(r) × 2ⁿ. Adding a large number rounds n, and leaves it in the sum's low bits."""
 
-    def scaled(n: Expr) -> Expr:
-        near = _with(x - n * _LN2[0] - n * _LN2[1], lambda r: _polynomial(r, _EXP) * r * r + r + 1)
-        return _with(
-            n.astype("int32"), lambda k: near * _power_of_two(k >> 1) * _power_of_two(k - (k >> 1))
-        )
+    def reduced(rounded: Expr) -> Expr:
+        n = tirx.reinterpret("int32", rounded) - _ROUNDER_BITS
+        rest = _with(n.astype("float32"), lambda k: x - k * _LN2[0] - k * _LN2[1])
+        return scaled(_with(rest, lambda r: _polynomial(r, (1, 1, *_EXP))), n)
 
-    return _with(tirx.floor(x * math.log2(math.e) + 0.5), scaled)
+    return _with(x * math.log2(math.e) + _ROUNDER, reduced)
 
 
 def _exp(x: Expr) -> Expr:
-    return _with(te.min(te.max(x, _number(-104)), _number(89)), _bounded_exp)
+    """The power comes in two halves, so that it overflows and underflows rightly."""
+
+    def in_halves(near: Expr, n: Expr) -> Expr:
+        return near * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+
+    return _with(_at_most(_at_least(x, -104), 89), lambda t: _bounded_exp(t, in_halves))
+
+
+def _small_exp(x: Expr) -> Expr:
+    """Of what is not positive."""
+
+    def from_above(near: Expr, n: Expr) -> Expr:
+        return near * _power_of_two(n + 32) * 2.0**-32
+
+    return _with(_at_least(x, -104), lambda t: _bounded_exp(t, from_above))
+
+
+def _at_least(x: Expr, bound: float) -> Expr:
+    """It keeps a NaN."""
+    return tirx.Select(x < bound, _number(bound), x)
+
+
+def _at_most(x: Expr, bound: float) -> Expr:
+    return tirx.Select(x > bound, _number(bound), x)
 
 
 def _odd(x: Expr, limit: float, small: Expr, large: Callable[[Expr], Expr]) -> Expr:
@@ -74,7 +99,7 @@ def _odd(x: Expr, limit: float, small: Expr, large: Callable[[Expr], Expr]) -> E
 
 
 def _sigmoid(x: Expr) -> Expr:
-    return _with(_exp(-te.abs(x)), lambda e: tirx.Select(x < 0, e, _number(1)) / (1 + e))
+    return _with(_small_exp(-te.abs(x)), lambda e: tirx.Select(x < 0, e, _number(1)) / (1 + e))
 
 
 def _tanh(x: Expr) -> Expr:
@@ -83,10 +108,7 @@ def _tanh(x: Expr) -> Expr:
 
 def _erf(x: Expr) -> Expr:
     def large(a: Expr) -> Expr:
-        tail = _with(
-            te.min(a, _number(4)), lambda t: _with(_polynomial(t, _ERFC) * t, _bounded_exp)
-        )
-        return tirx.Select(a < 4, 1 - tail, _number(1))
+        return 1 - _with(_at_most(a, 4), lambda t: _with(_polynomial(t, _ERFC) * t, _bounded_exp))
 
     return _odd(x, 1, _polynomial(x * x, _ERF), large)
 
@@ -101,6 +123,6 @@ def with_vector_maths(code: Any) -> Any:
         function = _FUNCTIONS.get(getattr(call.op, "name", "").removeprefix("tirx."))
         if function is None or str(call.ty) != "float32":
             return call
-        return _with(call.args[0], lambda x: tirx.Select(tirx.isnan(x), x, function(x)))
+        return _with(call.args[0], function)
 
     return tvm_ffi.structural_map(code, (tvm.ir.Call, replaced))

@@ -7,6 +7,7 @@ Packed weights stream from L2, so a job takes as many panels of them as stay the
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -15,10 +16,18 @@ from tvm import te, tirx
 
 from tvmops._core.checks import is_static
 from tvmops._core.types import Expr, Extent
+from tvmops.compute._problem import ravel
 from tvmops.compute.deformable_conv2d import Deformable
 from tvmops.schedule._choice.knobs import Config, Space
 from tvmops.schedule._choice.strategy import Strategy
-from tvmops.schedule._ir.indexing import Blocks, ceil_div, inside, largest_divisor
+from tvmops.schedule._ir.indexing import (
+    Blocks,
+    ceil_div,
+    even_tile,
+    inside,
+    largest_divisor,
+    round_up,
+)
 from tvmops.schedule._ir.vectors import Memory, cast
 from tvmops.schedule.llvm._chip import Cpu
 from tvmops.schedule.llvm._nests.images import Patch
@@ -27,6 +36,7 @@ from tvmops.schedule.llvm._nests.nest import CpuNest
 # Each pixel of a block has its address in a general register.
 _MOST_PIXELS = 8
 _TILE_BLOCKS = 8
+_FEW_PIXELS = 256
 
 
 def _vectors(problem: Deformable, cpu: Cpu) -> Blocks:
@@ -41,19 +51,16 @@ def _space(problem: Deformable, cpu: Cpu) -> Space:
 
 def _default(problem: Deformable, cpu: Cpu) -> Config:
     sizes = (problem.batch, *problem.window.out_size)
-    most = min(_MOST_PIXELS, math.prod(sizes)) if is_static(*sizes) else _MOST_PIXELS
-    pixels = {v: min(most, (cpu.registers - v - 1) // v) for v in (1, 2, 3, 4)}
+    total = math.prod(sizes) if is_static(*sizes) else 2**20
 
-    def cycles(vectors: int) -> float:
-        products, loads = pixels[vectors] * vectors, pixels[vectors] + vectors
-        return (
-            ceil_div(_vectors(problem, cpu).count, vectors)
-            * (products + loads / 2 + 1)
-            / pixels[vectors]
-        )
+    def cycles(block: tuple[int, int]) -> float:
+        pixels, vectors = block
+        blocks = ceil_div(_vectors(problem, cpu).count, vectors) * ceil_div(total, pixels)
+        return float(blocks * (pixels * vectors + (pixels + vectors) / 2 + 1))
 
-    vectors = min(pixels, key=cycles)
-    return {"block_pixels": pixels[vectors], "block_vectors": vectors}
+    blocks = itertools.product(*_space(problem, cpu).choices.values())
+    pixels, vectors = min(((p, v) for p, v in blocks if (p + 1) * v < cpu.registers), key=cycles)
+    return {"block_pixels": pixels, "block_vectors": vectors}
 
 
 def _padded(nest: CpuNest, problem: Deformable) -> Memory:
@@ -94,7 +101,7 @@ def _starts(nest: CpuNest, problem: Deformable, source: Memory, first: Expr, til
 def _emit(nest: CpuNest, problem: Deformable, cpu: Cpu, config: Config) -> None:
     window, dtype, channels = problem.window, problem.accumulator, problem.channels
     rows, vectors, outputs = config["block_pixels"], config["block_vectors"], _vectors(problem, cpu)
-    lanes, panels, tile = outputs.width, ceil_div(outputs.count, vectors), rows * _TILE_BLOCKS
+    lanes, panels = outputs.width, ceil_div(outputs.count, vectors)
 
     def channel(panel: Expr, vector: Expr) -> Expr:
         """The last vectors overlap their neighbours."""
@@ -116,9 +123,20 @@ def _emit(nest: CpuNest, problem: Deformable, cpu: Cpu, config: Config) -> None:
     parts = Blocks.of(min(problem.out_channels, lanes), lanes)
     panel_bytes = math.prod(packed.shape[1:]) * tvm.DataType(dtype).itemsize
     together = largest_divisor(panels, min(cpu.l2_bytes // 3 // panel_bytes, panels))
+    tile = (
+        even_tile(pixels, rows * _TILE_BLOCKS, rows) if is_static(pixels) else rows * _TILE_BLOCKS
+    )
+    # Few pixels wait for their weights. Each thread then reads only its own, and a panel ahead.
+    few = is_static(pixels) and pixels <= _FEW_PIXELS and panels >= 2 * cpu.cores
+    if few:
+        tile, together = round_up(pixels, rows), 1
+    ahead = ceil_div(unroll * vectors * rows, tile) * lanes
 
     def depth() -> Iterator[list[Expr]]:
         for y, x, k in nest.grid(window.kernel[0], runs, run // unroll):
+            if few and tile > rows:
+                step = ravel([block, y, x, k], [0, window.kernel[0], runs, run // unroll])
+                nest.prefetch(packed, packed.address([panel + 1, 0, 0, 0, 0]) + step * ahead, ahead)
             yield from ([y, x, k * unroll + i] for i in nest.unrolled(unroll))
 
     def left(at: list[Expr], row: int) -> list[Expr]:

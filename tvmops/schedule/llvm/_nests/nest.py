@@ -70,6 +70,11 @@ class CpuNest(Nest, Copies):
     def _free(self) -> Stmt:
         return tirx.Evaluate(tirx.call_extern("void", "free", self._allocated))
 
+    def foresee(self, start: Expr, count: int, read: Sequence[Memory], *written: Memory) -> None:
+        with self.when(self.streams(*read, *written)):
+            for i, memory in enumerate((*read, *written)):
+                self.prefetch(memory, start, count, write=i >= len(read))
+
     def image(self, memory: Memory, layout: str) -> Image:
         last, (batch, *rest) = layout.endswith("C"), memory.shape
         area = self.extent("area", math.prod(rest[:-1] if last else rest[1:]))
