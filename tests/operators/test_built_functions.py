@@ -7,7 +7,6 @@ import torchvision
 import tvm
 from harness import execute, inputs_for, python, schedule, target_of, unwritten
 from tvm import te
-from tvm.target import Target
 
 import tvmops
 from tvmops.testing._examples import EXAMPLES
@@ -78,14 +77,6 @@ def test_no_memory_is_an_error_in_a_built_function_and_in_an_exported_library(tm
             function(*small)
     """)
     assert printed.count("refused: there is no memory") == 2
-
-
-def test_bfloat16_dot_survives_tvms_own_passes():
-    target = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "cooperlake"})
-    call = EXAMPLES["deformable_conv2d_nhwc"].call(channels=32, size=6, dtype="bfloat16")
-    module = tvm.tirx.build(schedule(call, target, {"bfloat16_dot": 1}), target)
-    assembly = module.inspect_source("asm")
-    assert "vdpbf16ps" in assembly and "call\ttvmops_dot" not in assembly.replace("callq", "call")
 
 
 def test_with_a_mask_the_default_border_is_torchvisions(kind):

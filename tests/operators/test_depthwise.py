@@ -197,3 +197,24 @@ def test_bad_input_is_named(changes, error, message):
     arrays = {"x": np.ones((1, 4, 5, 5), "float32"), "weight": np.ones((4, 1, 3, 3), "float32")}
     with pytest.raises(error, match=message):
         ops.depthwise_conv(**arrays | changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("mode", ["never", "always"])
+def test_small_kernels_with_channels_first_at_every_width(rank, stride, mode, monkeypatch):
+    """Whole, partial and single vectors of a row, and an infinity in its neighbour."""
+    import torch
+
+    monkeypatch.setenv("TVMOPS_SPECIALIZE", mode)
+    rng, convolve = np.random.default_rng(0), getattr(torch.nn.functional, f"conv{rank}d")
+    weight, bias = rng.random((6, 1, *[3] * rank), "float32") + 1, rng.random(6, "float32")
+    for width in (1, 2, 15, 16, 17, 32, 33, 50):
+        x = rng.standard_normal((2, 3, *[3] * (rank - 2), 1 + width % 11, width), "float32")
+        x[0, 1, ..., 0, -1] = np.inf
+        expected = convolve(*map(torch.from_numpy, (x, weight, bias)), stride, 1, groups=3)
+        found = tvmops.ops.depthwise_conv(
+            x, weight, bias, stride, 1, negative_slope=stride - 1 or None
+        )
+        np.testing.assert_allclose(found, expected.numpy(), 1e-4, 1e-4)

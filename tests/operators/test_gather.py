@@ -146,10 +146,23 @@ def test_a_cpus_gradient_has_the_same_bits_however_it_is_divided():
     assert [a.tobytes() for a in first] == [a.tobytes() for a in second]
 
 
-def test_one_encoder_image_has_jobs_for_64_cores():
-    operator = EXAMPLES["deform_attention_grad"]
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["deform_attention_grad", "dcnv4_grad"])
+def test_a_cpus_gradient_in_parts(op):
+    sizes = {"levels": 3, "heads": 1, "depth": 16} if "attention" in op else {"channels": 16}
+    call, many = (
+        EXAMPLES[op].call(size=(9, 4), **sizes),
+        Target({**AVX512.export(), "num-cores": 16}),
+    )
+    sample = sample_for(call)
+    sample.check(run_all("llvm", call, sample.inputs, {"parts": 4, "tile": 4}, many))
+
+
+@pytest.mark.parametrize(("suite", "row"), [("attention", 0), ("dcnv3", 4)])
+def test_one_image_has_jobs_for_64_cores(suite, row):
+    operator = EXAMPLES[f"{SUITES[suite].channels_last}_grad"]
     scheduler = operator.scheduler(Target({**AVX512.export(), "num-cores": 64}))
-    problem = operator.problem(operator.call(**SUITES["attention"].rows[0].sizes))
+    problem = operator.problem(operator.call(**SUITES[suite].rows[row].sizes))
     assert gather_grad.value_jobs(problem.forward, scheduler.chip, scheduler.default(problem)) == 64
 
 

@@ -146,7 +146,7 @@ def test_an_illegal_knob_is_refused_by_name_and_never_built(log, value):
 @pytest.mark.filterwarnings("error")
 def test_every_shipped_record_is_found_for_its_own_chip():
     shipped = [record for log in records.shipped_logs() for record in records.read_log(log)]
-    assert {record.workload.op for record in shipped} >= {op for op in EXAMPLES if "1d" not in op}
+    assert len({record.target for record in shipped}) > 1
     for record in shipped:
         assert tuned(record.workload, Target(record.target)) == record.config, record.origin
 

@@ -140,7 +140,8 @@ def save(
     path.parent.mkdir(parents=True, exist_ok=True)
     # Written aside and then renamed, as a running process may have the old library mapped.
     with tempfile.TemporaryDirectory(prefix=".tvmops-", dir=path.parent) as folder:
-        (draft := Path(folder, "library.so")).write_bytes(library)
+        (draft := Path(folder, "library.so")).touch(0o777)  # as a linker would, less the umask
+        draft.write_bytes(library)
         manifest_path(draft).write_text(json.dumps(manifest, indent=1) + "\n")
         draft.replace(path)
         manifest_path(draft).replace(manifest_path(path))

@@ -157,7 +157,7 @@ class DeformConv2d(DeformableLayer):
         return deform_conv2d(input, offset, self.weight, self.bias, *window, mask)
 
     def _in_bfloat16(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
-        """As torch's convolution does. Past 128 pixels, such an offset would have no fraction."""
+        """As torch's convolution does. The coordinates keep their precision."""
         x, weight, bias = library.cast(torch.bfloat16, input, self.weight, self.bias)
         offset, mask = library.cast(torch.float32, offset, mask)
         window = (self.stride, self.padding, self.dilation)

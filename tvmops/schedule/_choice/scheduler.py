@@ -173,7 +173,11 @@ class Scheduler:
             choice.log(f"{self.definition.name} {'x'.join(map(str, problem.out_shape))}")
             config = choice.tuned or {}
         name = strategy_of(config) if config else None
-        return self.space(problem, name).checked(self.default(problem, name) | _knobs(config))
+        space, default = self.space(problem, name), self.default(problem, name)
+        # One that was whole before some knobs were added still means what it did.
+        if config and set(space.choices) <= {*config, *space.added}:
+            default |= space.added
+        return space.checked(default | _knobs(config))
 
 
 def _in_place(

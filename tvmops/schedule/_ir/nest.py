@@ -39,7 +39,7 @@ class Nest(Loops, abc.ABC):
     ) -> None:
         super().__init__(params, scalars, getattr(chip, "cores", 1))
         self.chip, self._operands = chip, operands
-        self._results, self._prepacked = results, prepacked
+        self._results, self.prepacked = results, prepacked
         self._extra: dict[str, tirx.PrimFunc] = {}
         self._computed = {k: self._stored(t) for k, t in operands.items() if not graph.is_input(t)}
 
@@ -55,6 +55,9 @@ class Nest(Loops, abc.ABC):
 
         Returns how a later kernel reads one kind's sum for one column.
         """
+
+    def foresee(self, start: Expr, count: int, read: Sequence[Memory], *written: Memory) -> None:
+        """Says that these elements of each will soon be wanted. Only a CPU makes use of it."""
 
     def operands(self) -> dict[str, TensorSpec]:
         return {key: self._spec(tensor) for key, tensor in self._operands.items()}
@@ -95,7 +98,7 @@ class Nest(Loops, abc.ABC):
     ) -> Memory:
         """By `fill(a nest, weight, packed)`: at each call, or once by the caller."""
         weight = self._operands[operand]
-        place = graph.position(weight, self._params) if self._prepacked else None
+        place = graph.position(weight, self._params) if self.prepacked else None
         if place is None:
             packer, memory = self, self.scratch("packed", dtype, *shape)
         else:

@@ -26,6 +26,7 @@ Problem = BatchNorm | Statistics
 GradientProblem = BatchNormGrad | GradSums
 # From the rows and the channels: a kernel over each row, first channel and number of lanes.
 Vectors = Callable[[Extent, int], Iterable[tuple[Expr, Expr, int]]]
+_ROWS_AHEAD = 32
 
 
 def emit(nest: Nest, problem: Problem, vectors: Vectors) -> None:
@@ -74,6 +75,11 @@ def emit_gradient(nest: Nest, problem: GradientProblem, vectors: Vectors) -> Non
         _element_wise(nest, "values", ["grad", "values"], coefficients, problem.of_values, vectors)
 
 
+def tables(nest: Nest) -> list[Memory]:
+    """The operands that have rows."""
+    return [nest.read(key) for key in ("values", "grad") if nest.has(key)]
+
+
 def _parameters(nest: Nest, c: Expr) -> dict[str, Expr]:
     return {key: nest.read(key)(c) for key in PARAMETERS if nest.has(key)}
 
@@ -113,6 +119,7 @@ def _own_sums(nest: Nest) -> Callable[[Expr], Sequence[Expr]]:
         def wide(memory: Memory, at: Expr) -> Expr:
             return once(cast(memory(at, c, lanes=lanes), WIDE))
 
+        nest.foresee((row + _ROWS_AHEAD) * channels + c, lanes, tables(nest))
         deviation = once(wide(values, row) - wide(values, 0))
         return terms(deviation, wide(nest.read("grad"), row) if count == 4 else deviation)[:count]
 

@@ -30,6 +30,8 @@ MAX_SCRATCH_BYTES = 4 * 2**20  # of one thread
 BUSY_SUMS = 8
 # About what a shared last-level cache keeps for one program. Within it, prefetching only costs.
 CACHED_BYTES = 12 * 2**20
+# How many elements ahead a pass over memory prefetches.
+AHEAD = 1024
 
 
 @dataclass(frozen=True)

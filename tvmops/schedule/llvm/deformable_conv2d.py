@@ -16,7 +16,7 @@ With no offsets a sample is its first corner, so this serves the convolutions th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import te, tirx
@@ -26,12 +26,13 @@ from tvmops.compute.deformable_conv2d import Deformable
 from tvmops.schedule._choice.knobs import Config
 from tvmops.schedule._choice.strategy import Strategy, any_knobs
 from tvmops.schedule._ir.indexing import Blocks, ceil_div, largest_divisor, odd_multiple
-from tvmops.schedule._ir.vectors import Memory, cast, zeros
+from tvmops.schedule._ir.vectors import Memory, cast
 from tvmops.schedule._shared.deformable import require_exact_coordinates
 from tvmops.schedule.llvm._chip import LINE_BYTES, Cpu
 from tvmops.schedule.llvm._nests import pairs
 from tvmops.schedule.llvm._nests.images import Patch
 from tvmops.schedule.llvm._nests.nest import CpuNest
+from tvmops.schedule.llvm._nests.panels import Panels, per_slot
 from tvmops.schedule.llvm._nests.sampling import TileSampler
 from tvmops.schedule.llvm._sizes.deformable import Tiling, default, space
 
@@ -52,7 +53,7 @@ class _Kernel:
             nest.image(m, problem.layout) for m in (nest.read("data"), nest.result())
         )
         self.sampler = TileSampler(nest, problem, sizes.tile)
-        self.packed = self._packed_weight()
+        self.panels = Panels(nest, sizes)
         self.planes = self._copied_input() if sizes.copy_input else None
 
     def emit(self) -> None:
@@ -72,12 +73,14 @@ class _Kernel:
                 self.paired = nest.scratch("paired", "uint32", sizes.tile, depth)
             if row > sizes.row:
                 nest.clear(columns)
+            self.panels.start_job()
             count = self.sampler.enter(n, t)
             self._start_at_the_bias(sums, split)
             with pairs.multiplying(nest, sizes.pairs):
                 for step in nest.loop(sizes.steps):
                     for k, run in nest.grid(sizes.step_taps, sizes.row // sizes.run):
                         self._sample(columns, n, step, k, run)
+                    self.panels.enter(split, step)
                     multiply = self._multiply_in_pairs if sizes.pairs else self._multiply
                     multiply(sums, columns, split, step, count)
             together = problem.groups if sizes.group_slots == sizes.outputs else 1
@@ -85,79 +88,6 @@ class _Kernel:
                 first = (split * problem.groups + g) * sizes.outputs
                 patch = Patch(self.out, n, first, together * sizes.outputs, t * sizes.tile, count)
                 nest.copy_out(patch, sums, g * sizes.group_slots, sums.shape[1])
-
-    def _per_slot(self, split: Expr, slot: Expr, value: Callable[[Expr], Expr]) -> Expr:
-        """`value` of the slot's output channel, or zero for a spare slot."""
-        sizes, groups = self.sizes, self.problem.groups
-        group, o = slot // sizes.group_slots, slot % sizes.group_slots
-        found = cast(value((split * groups + group) * sizes.outputs + o), self.dtype)
-        used = sizes.slots == groups * sizes.outputs or tirx.all(group < groups, o < sizes.outputs)
-        return found if used is True else tirx.if_then_else(used, found, zeros(self.dtype))
-
-    def _packed_weight(self) -> Memory:
-        """In the order that it is multiplied in."""
-        sizes = self.sizes
-
-        def pack(
-            kernel: Memory, split: Expr, block: Expr, step: Expr, k: Expr, c: Expr, j: Expr
-        ) -> Expr:
-            place = (sizes.channel(step, c), sizes.tap(step, k))
-            return self._per_slot(
-                split,
-                block * sizes.block_slots + j,
-                lambda o: kernel(*self.problem.weight_index(o, *place)),
-            )
-
-        panels = (sizes.splits, sizes.slots // sizes.block_slots, sizes.steps)
-        half = sizes.step_channels // 2
-
-        def pack_pair(*at: Expr) -> Expr:
-            second = (*at[:-2], at[-2] + half, at[-1])
-            return pairs.paired(pack(*at), pack(*second))
-
-        plain = self.dtype, sizes.step_channels, pack
-        dtype, depth, value = ("uint32", half, pack_pair) if sizes.pairs else plain
-        shape = (*panels, sizes.step_taps, depth, sizes.block_slots)
-        if self.problem.groups == 1 and self.problem.kernel_layout == "OIHW":
-            return self.nest.packed_by("kernel", dtype, shape, self._pack_in_squares)
-        return self.nest.packed("kernel", dtype, shape, value)
-
-    def _pack_in_squares(self, nest: CpuNest, kernel: Memory, packed: Memory) -> None:
-        """Torch's weight is packed at each call, and on a small map that is much of the work. An
-        output's weights are one run of memory, so a few outputs' are transposed in registers."""
-        sizes, taps, depth = self.sizes, self.problem.taps, packed.shape[-2]
-        kernel, runs = (
-            kernel.view(0, self.problem.channels * taps),
-            Blocks.of(depth * taps, sizes.lanes),
-        )
-        side, parts = runs.width, self.problem.channels // sizes.step_channels
-        for split, block, part in nest.parallel(*packed.shape[:2], parts):
-            for vector, run in nest.grid(sizes.block_slots // side, runs.count):
-                first, slot = (
-                    nest.hidden(runs.index(run, 0)),
-                    block * sizes.block_slots + vector * side,
-                )
-                start, rows = nest.hidden(part * sizes.step_channels * taps + first), []
-                for i in range(side):  # spare slots repeat the last output
-                    o = nest.hidden(split * sizes.outputs + te.min(slot + i, sizes.outputs - 1))
-                    halves = range(0, sizes.step_channels * taps, depth * taps)
-                    own = [
-                        nest.let(cast(kernel(o, start + at, lanes=side), self.dtype))
-                        for at in halves
-                    ]
-                    rows.append(pairs.paired(*own) if sizes.pairs else own[0])
-                origin = nest.hidden(
-                    packed.address(
-                        [split, block, part * taps // sizes.step_taps, 0, 0, vector * side]
-                    )
-                )
-                for i, row in enumerate(nest.transposed(rows)):
-                    c, tap = te.truncdiv(first + i, taps), te.truncmod(first + i, taps)
-                    nest.store(
-                        packed.view(0),
-                        [origin + nest.hidden(tap * depth + c) * sizes.block_slots],
-                        row,
-                    )
 
     def _copied_input(self) -> Memory:
         """It keeps each offset group apart, and ends it with a pixel of zeros."""
@@ -181,7 +111,7 @@ class _Kernel:
             nest.clear(sums)
             return
         for slot in nest.loop(sizes.slots):
-            nest.store(sums, [0, slot], self._per_slot(split, slot, nest.read("bias")))
+            nest.store(sums, [0, slot], per_slot(sizes, split, slot, nest.read("bias")))
         for p in nest.loop(sizes.tile, start=1):
             for slot, lanes in nest.runs(sizes.slots, sizes.width):
                 nest.store(sums, [p, slot], sums(0, slot, lanes=lanes))
@@ -229,9 +159,9 @@ class _Kernel:
             nest.store(self.paired, [p, k * half + c], pairs.paired(*both))
         left, width = pairs.Matrix(self.paired, 0, self.paired.shape[1]), sizes.block_slots
         for block in nest.loop(sizes.slots // width):
-            start = nest.hidden(self.packed.address([split, block, step, 0, 0, 0]))
+            start = nest.hidden(self.panels.start(split, block, step))
             right, out = (
-                pairs.Matrix(self.packed, start, width),
+                pairs.Matrix(self.panels.memory, start, width),
                 pairs.Matrix(sums, block * width, sums.shape[1]),
             )
             shape = (count, sizes.depth // 2, width)
@@ -264,7 +194,10 @@ class _Kernel:
             ]
 
         def right(at: tuple[Expr, Expr], slot: int) -> Expr:
-            return self.packed(split, block, step, *at, slot, lanes=sizes.width)
+            row = (
+                self.panels.start(split, block, step) + (at[0] * apart + at[1]) * sizes.block_slots
+            )
+            return self.panels.memory.view(0)(row + slot, lanes=sizes.width)
 
         for block, pixels in nest.grid(sizes.slots // sizes.block_slots, ceil_div(count, rows)):
             for row, slot, value in nest.product(

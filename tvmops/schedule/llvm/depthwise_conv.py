@@ -28,6 +28,7 @@ from tvmops.schedule._choice.strategy import Strategy, any_knobs
 from tvmops.schedule._ir.indexing import at_most, ceil_div, even_cut, inside, round_up
 from tvmops.schedule._ir.vectors import Memory, cast, zeros
 from tvmops.schedule._shared.depthwise import TapRun
+from tvmops.schedule.llvm import depthwise_rows
 from tvmops.schedule.llvm._chip import Cpu
 from tvmops.schedule.llvm._nests.images import Patch
 from tvmops.schedule.llvm._nests.nest import CpuNest
@@ -285,4 +286,7 @@ def _any_channels(problem: Depthwise) -> bool:
     return has_whole_blocks(problem) and not problem.channels_last
 
 
-STRATEGIES = (Strategy(space, default, _emit, same_bits=any_knobs, any_channels=_any_channels),)
+STRATEGIES = (
+    depthwise_rows.STRATEGY,
+    Strategy(space, default, _emit, same_bits=any_knobs, any_channels=_any_channels),
+)

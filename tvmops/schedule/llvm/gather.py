@@ -1,7 +1,7 @@
 """Deformable attention, DCNv3 and DCNv4 on a CPU: one pass, with nothing between it and memory.
 
-A job is a tile of queries for a few heads. Vectors over those heads' points find where each samples,
-and with what weights. Each head then adds up its pixels' channels in registers.
+A job is a tile of queries for a few heads. Vectors over those heads' points find where each
+samples, and with what weights. Each head then adds up its pixels' channels in registers.
 
 A pixel that is no corner of its point is read with a weight of zero, so the hot loop has no branch.
 That is exact unless the pixel is infinite. A tile whose result holds a NaN is therefore done

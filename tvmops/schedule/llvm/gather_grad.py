@@ -34,7 +34,7 @@ from tvmops.schedule._ir.vectors import Memory, broadcast, cast, shuffle, zeros
 from tvmops.schedule._shared.gather import Tables
 from tvmops.schedule.llvm._chip import Cpu
 from tvmops.schedule.llvm._nests.nest import CpuNest
-from tvmops.schedule.llvm._nests.planes import AHEAD, Planes, Values, is_dense
+from tvmops.schedule.llvm._nests.planes import PIXELS_AHEAD, Planes, Values, is_dense
 from tvmops.schedule.llvm._nests.points import Points, checked_levels
 from tvmops.schedule.llvm.gather import TILES, grouping, with_grouping
 
@@ -166,7 +166,7 @@ def _values(
     width, area, corners = config["vectors"] * lanes, out.shape[1], problem.corner_count
     points = Points(nest, problem, tables, levels, heads)
     shares = len(levels) if config["by_level"] else 1
-    point_bounds = [0, *itertools.accumulate(problem.level_points)][:shares] + [problem.points]
+    point_bounds = [0, *itertools.accumulate(problem.level_points[: shares - 1]), problem.points]
     pixel_bounds = [cast_index(level.start) for level in levels[:shares]] + [cast_index(area)]
     owners = nest.jobs(problem.batch, problem.heads // heads, depth // width, shares)
     # A decoder's few queries add straight into the result.
@@ -200,7 +200,7 @@ def _values(
         n: Expr, channel: Expr, plane: Expr, count: Extent, low: Expr, high: Expr
     ) -> None:
         for pixel in nest.loop(high, start=low):
-            ahead = out.address([n, pixel + AHEAD, channel])
+            ahead = out.address([n, pixel + PIXELS_AHEAD, channel])
             nest.prefetch(out, ahead, (heads - 1) * depth + width, write=True)
             for head, c in nest.grid(heads, width // lanes):
                 total = nest.register(dtype, lanes)

@@ -12,7 +12,7 @@ from tvmops.compute.leaky_relu import LeakyRelu
 from tvmops.schedule._choice.knobs import Config, Space
 from tvmops.schedule._choice.strategy import Strategy, any_knobs
 from tvmops.schedule._ir.indexing import ceil_div
-from tvmops.schedule.llvm._chip import Cpu
+from tvmops.schedule.llvm._chip import AHEAD, Cpu
 from tvmops.schedule.llvm._nests.nest import CpuNest
 
 
@@ -36,9 +36,11 @@ def _emit(nest: CpuNest, problem: LeakyRelu, cpu: Cpu, config: Config) -> None:
             out, [at], problem.of(*(nest.read(key).view(0)(at) for key in problem.operand_shapes))
         )
 
+    operands = list(map(nest.read, problem.operand_shapes))
     vectors = nest.extent("vectors", length // lanes)
     for (chunk,) in (nest.parallel if config["threaded"] else nest.grid)(ceil_div(vectors, steps)):
         for step in nest.loop(te.min(steps, vectors - chunk * steps)):
+            nest.foresee((chunk * steps + step) * lanes + AHEAD, lanes, operands, out)
             for lane in nest.vectorized(lanes):
                 element((chunk * steps + step) * lanes + lane)
     for at in nest.loop(length, start=vectors * lanes):

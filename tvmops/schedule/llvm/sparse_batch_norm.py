@@ -14,7 +14,7 @@ from tvmops.schedule._choice.knobs import Config, Space
 from tvmops.schedule._choice.strategy import Strategy
 from tvmops.schedule._ir.indexing import Blocks
 from tvmops.schedule._shared import batch_norm as shared
-from tvmops.schedule.llvm._chip import Cpu
+from tvmops.schedule.llvm._chip import AHEAD, Cpu
 from tvmops.schedule.llvm._nests.nest import CpuNest
 
 
@@ -29,7 +29,9 @@ def _default(problem: shared.Problem, cpu: Cpu) -> Config:
 def vectors_in_rows(nest: CpuNest, config: Config) -> shared.Vectors:
     def vectors(rows: Extent, channels: int) -> Iterator[tuple[Expr, Expr, int]]:
         blocks = Blocks.of(channels, config["block_vectors"] * nest.chip.lanes("float32"))
+        out = nest.result("values" if nest.has("grad") else "out")
         for (row,) in nest.parallel(rows):
+            nest.foresee(row * channels + AHEAD, channels, shared.tables(nest), out)
             for block in (nest.unrolled if blocks.count <= 4 else nest.loop)(blocks.count):
                 yield row, blocks.index(block, 0), blocks.width
 

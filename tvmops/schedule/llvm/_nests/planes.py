@@ -21,7 +21,7 @@ from tvmops.schedule.llvm._nests.nest import CpuNest
 
 # A plane pays once its thread would come to each pixel this often.
 _LEAST_VISITS = 12
-AHEAD = 16
+PIXELS_AHEAD = 16
 """How many pixels ahead a copy asks for the tensor's memory."""
 
 
@@ -69,7 +69,7 @@ class Planes:
         nest, pitch, width = self._nest, self._problem.channels, self._plane.shape[1]
         blocks = Blocks.of(width, nest.chip.lanes(self._plane.dtype))
         for pixel in nest.loop(self._tables.source.shape[1]):
-            nest.prefetch(source, (pixel + AHEAD) * pitch, width)
+            nest.prefetch(source, (pixel + PIXELS_AHEAD) * pitch, width)
             for c in (blocks.index(block, 0) for block in nest.loop(blocks.count)):
                 nest.store(self._plane, [pixel, c], source(pixel * pitch + c, lanes=blocks.width))
 

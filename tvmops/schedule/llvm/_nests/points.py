@@ -11,7 +11,7 @@ from tvmops._core.types import Expr, Extent
 from tvmops.compute._gather import Gather, Level, SampledPoint
 from tvmops.compute._sampler import DIVERGED, nan_from
 from tvmops.schedule._ir.graph import cast_index, substitute
-from tvmops.schedule._ir.indexing import at_most, round_up
+from tvmops.schedule._ir.indexing import at_most, powers_of_two, round_up
 from tvmops.schedule._ir.vectors import Memory, cast, shuffle, zeros
 from tvmops.schedule._shared.gather import Tables
 from tvmops.schedule.llvm._nests.nest import CpuNest
@@ -30,9 +30,9 @@ def checked_levels(nest: CpuNest, problem: Gather) -> list[Level]:
 class Points:
     """A *slot* is one point of one of `heads` neighbouring heads.
 
-    A point's *square* is the two by two pixels nearest to it that are all on the map. It holds every
-    corner that is, so one address and no test serve the four. In a level that is one pixel thin,
-    its two sides coincide.
+    A point's *square* is the two by two pixels nearest to it that are all on the map. It holds
+    each corner that is, so one address and no test serve the four. In a level that is one pixel
+    thin, its two sides coincide.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Points:
                 nest.store(self._limits, [axis, 1, slot], 2 * te.min(side - 1, 1))
 
     def each_vector(self, q: Expr, row: Expr) -> Iterator[tuple[Expr, Callable[..., list[Expr]]]]:
-        """Of a query's slots: the first, and how to work out some formulas of a sample and its slot.
+        """Of a query's slots: the first, and how to work out formulas of a sample and its slot.
 
         Store them only after the last, or LLVM must load and work out their shared parts again.
         """
@@ -212,10 +212,8 @@ class Points:
             (1, self._heads * problem.points) if unbroken else (self._heads, problem.points)
         )
         for own in nest.loop(heads):
-            done = 0
-            while done < length:  # in powers of two, which LLVM handles well
-                lanes = min(self.lanes, 1 << (length - done).bit_length() - 1)
-                for i in nest.loop(count := (length - done) // lanes):
-                    point = done + i * lanes
-                    yield own * length + point, lanes, problem.places(head + own, point)
-                done += count * lanes
+            whole, rest = divmod(length, self.lanes)
+            runs = ((i * self.lanes, self.lanes) for i in nest.loop(whole))
+            ends = ((length - rest + done, n) for done, n in powers_of_two(rest, self.lanes))
+            for point, lanes in itertools.chain(runs, ends):
+                yield own * length + point, lanes, problem.places(head + own, point)

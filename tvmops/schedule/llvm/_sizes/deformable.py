@@ -140,7 +140,7 @@ def space(problem: Deformable, cpu: Cpu) -> Space:
     def promising(config: Config) -> bool:
         sizes, vectors = Tiling.of(problem, cpu, config), config["block_vectors"]
         if sizes.pairs == IN_TILES:  # which have a block of their own
-            return config["block_pixels"] == vectors == 1 and config["tile_pixels"] == sizes.tile
+            return (config["block_pixels"], vectors, config["tile_pixels"]) == (6, 4, sizes.tile)
         return (
             config["tile_pixels"] == sizes.tile >= min(16, _pixels(problem))
             and sizes.block_pixels * vectors >= BUSY_SUMS
@@ -164,9 +164,17 @@ def space(problem: Deformable, cpu: Cpu) -> Space:
 
 
 def pair_ways(problem: Deformable, cpu: Cpu) -> list[int]:
-    if not (cpu.bfloat16_dot and problem.out_dtype == "bfloat16" and problem.groups == 1):
+    plain = problem.accumulator == "float32" and problem.groups == 1
+    if not (cpu.bfloat16_dot and plain and problem.out_dtype == "bfloat16"):
         return []
     return sorted({IN_VECTORS, *cpu.fast_pairs})
+
+
+def default_ways(problem: Deformable, cpu: Cpu) -> list[int]:
+    """Wider operands are not rounded unasked."""
+    return [
+        w for w in cpu.fast_pairs if w in pair_ways(problem, cpu) and problem.dtype == "bfloat16"
+    ]
 
 
 def default(problem: Deformable, cpu: Cpu) -> Config:
@@ -185,22 +193,21 @@ def default(problem: Deformable, cpu: Cpu) -> Config:
             min(options, key=lambda o: estimate(Tiling.of(problem, cpu, config | o), cpu))
         )
 
+    blocks = [
+        {"block_vectors": vectors, "block_pixels": min(_most_pixels(cpu, vectors), 12)}
+        for vectors in choices["block_vectors"]
+    ]
+    settle(blocks, _block_time)
     steps = [
         {"step_taps": taps, "step_channels": channels}
         for channels in reversed(choices["step_channels"])
         for taps in choices["step_taps"]
     ]
-    for way in (way for way in cpu.fast_pairs if way in choices.get("bfloat16_dot", ())):
+    for way in default_ways(problem, cpu):
         if legal := [s for s in steps if not knobs.conflict(config | s | {"bfloat16_dot": way})]:
             config["bfloat16_dot"], steps = way, legal
             break
     in_tiles = config.get("bfloat16_dot") == IN_TILES
-    blocks = [
-        {"block_vectors": vectors, "block_pixels": min(_most_pixels(cpu, vectors), 12)}
-        for vectors in choices["block_vectors"]
-    ]
-    if not in_tiles:
-        settle(blocks, _block_time)
     settle(steps, _step_time_in_tiles if in_tiles else _step_time)
     pixels = Tiling.of(problem, cpu, config).block_pixels
     tiles = [

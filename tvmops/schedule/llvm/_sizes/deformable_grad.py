@@ -19,7 +19,7 @@ from tvmops.schedule._ir.indexing import (
     round_up,
 )
 from tvmops.schedule.llvm._chip import IN_TILES, TILE_BLOCK, Cpu
-from tvmops.schedule.llvm._sizes.deformable import pair_ways
+from tvmops.schedule.llvm._sizes.deformable import default_ways, pair_ways
 
 _MOST_PARTIALS = 2**28
 _TILES = (16, 32, 48, 64, 96, 128, 192)
@@ -183,7 +183,6 @@ def default(gradient: Gradient[Deformable], cpu: Cpu) -> Config:
     # Tiles add the weights' gradient to memory so fast that it pays to do that seldom.
     in_pairs = (
         config | {"bfloat16_dot": way} | {"tile_pixels": _TILES[-1] if way == IN_TILES else 96}
-        for way in cpu.fast_pairs
-        if knobs.added
+        for way in default_ways(problem, cpu)
     )
     return next((each for each in in_pairs if not knobs.conflict(each)), config)
