@@ -493,6 +493,23 @@ def test_calls_that_tvm_alone_gets_wrong():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+def test_extremes_of_infinities_and_nan(dtype):
+    def calls(x):
+        return (
+            x.argmax(1), x.argmin(1), *x.max(1), *x.min(0), x.max(), x[0].argmax(), x.relu(),
+            nn.functional.pad(x, (0, 0, 1, 0)).argmax(0), torch.cat([x, x], 1).argmin(0),
+            x.clamp(0, 1), x.minimum(x.flip(0)), nn.functional.max_pool2d(x[None, None], (1, 3)),
+        )  # fmt: skip
+
+    inf, nan = torch.inf, torch.nan
+    rows = [[-inf] * 3, [inf] * 3, [1, nan, 2], [1, 1, 0], [nan, 1, nan], [1, 2, nan]]
+    x = torch.tensor(rows, dtype=dtype).repeat(1, 8)
+    for found, expected in zip(through_torch(Call(calls), x)(x), calls(x), strict=True):
+        np.testing.assert_array_equal(found.numpy(), expected.numpy(), strict=True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "message"),
     [

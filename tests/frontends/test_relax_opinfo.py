@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from tvmops.relax import compile, from_exported_program
+from tvmops.relax import _fallback, compile, from_exported_program
 
 PARTS = 128
 SAMPLES = {torch.float32: 6, torch.int64: 1, torch.bool: 1}
@@ -85,11 +85,19 @@ def faults(info, seed, fault=fault):
                 yield f"{info.full_name} of {dtype}, {sample.summary()}: {found!r}"
 
 
+def spread_small_tensors(patch):
+    """The samples' usual width is 5, which would get neither vectors nor threads."""
+    spread = _fallback._spread
+    patch.setattr(_fallback, "_spread", lambda sch, block, lanes: spread(sch, block, 5))
+    patch.setattr(_fallback, "SERIAL_ELEMENTS", 0)
+
+
 @pytest.mark.slow
 @pytest.mark.always
 @pytest.mark.filterwarnings("ignore")
-def test_a_sample_is_right_or_refused(part, request):
+def test_a_sample_is_right_or_refused(part, request, monkeypatch):
     from torch.testing._internal.common_methods_invocations import op_db
 
+    spread_small_tensors(monkeypatch)
     seed = request.config.option.seed
     assert not [each for info in op_db[part::PARTS] for each in faults(info, seed)]

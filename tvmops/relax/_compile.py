@@ -28,8 +28,9 @@ from tvmops.relax import _layers as layers
 from tvmops.relax._build import compiled_apart
 from tvmops.relax._calls import rewriting, workload_of
 from tvmops.relax._constants import fold_constants
-from tvmops.relax._fallback import ThreadsAndVectors, mend_kernels
+from tvmops.relax._fallback import ThreadsAndVectors
 from tvmops.relax._layout import channels_last, late_reshapes
+from tvmops.relax._mending import mend_kernels
 from tvmops.relax._model import Model
 from tvmops.relax._pass import scheduling
 

@@ -85,6 +85,18 @@ def _power(base: Any, exponent: Any) -> Any:
     return functools.reduce(torch.mul, [base] * exponent, torch.ones_like(base, dtype=dtype))
 
 
+def _with_index(find: Any) -> Any:
+    """TVM would sort for it, which is slow and misplaces a NaN."""
+
+    def extreme(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+        if not x.ndim:
+            return NotImplemented
+        index = find(x, dim, keepdim=True)
+        return tuple(t if keepdim else t.squeeze(dim) for t in (x.gather(dim, index), index))
+
+    return extreme
+
+
 def _group_norm(x: Tensor, weight: Any, bias: Any, batch: Any, channels: int, *rest: Any) -> Any:
     if weight is not None and bias is not None:
         return NotImplemented
@@ -104,6 +116,8 @@ def table() -> Any:
         aten.mul.Tensor: _multiply,
         aten.addmm.default: _addmm,
         aten.elu.default: _elu,
+        aten.max.dim: _with_index(torch.argmax),
+        aten.min.dim: _with_index(torch.argmin),
         aten.pow.Tensor_Scalar: _power,
         aten._native_batch_norm_legit.no_stats: _instance_norm,
         aten.native_group_norm.default: _group_norm,

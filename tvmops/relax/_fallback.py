@@ -6,51 +6,15 @@ import contextlib
 import math
 from typing import Any
 
-import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.s_tir.dlight.analysis import normalize_prim_func
 from tvm.s_tir.dlight.base import try_inline
 from tvm.target import Target
 
-from tvmops.relax._pass import is_ours
 from tvmops.schedule._ir.indexing import largest_divisor
 from tvmops.schedule.llvm._chip import cpu_of
 from tvmops.schedule.llvm._nests.nest import SERIAL_ELEMENTS
-
-
-@tvm.transform.module_pass(opt_level=0, name="tvmops.MendKernels")
-def mend_kernels(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
-    def bare(marked: Any) -> Any:
-        """TVM leaves a marker in its scatters, and then warns that it does not know it."""
-        return marked.body if marked.attr_key == "pragma_scope" else marked
-
-    def infinite(number: Any) -> Any:
-        """TVM starts a maximum at the least finite number, which infinities never replace."""
-        dtype = str(number.ty)
-        is_extreme = abs(number.value) == tirx.max_value(dtype).value
-        return tirx.const(math.copysign(math.inf, number.value), dtype) if is_extreme else number
-
-    def started(block: Any) -> Any:
-        if block.init is None:
-            return block
-        init = tvm_ffi.structural_map(block.init, (tirx.FloatImm, infinite))
-        parts = (block.iter_vars, block.reads, block.writes, block.name_hint, block.body)
-        return s_tir.SBlock(
-            *parts, init, block.alloc_buffers, block.match_buffers, block.annotations
-        )
-
-    mod = mod.clone()
-    for var, function in mod.functions_items():
-        if isinstance(function, tirx.PrimFunc) and not is_ours(function):
-            function = function.with_body(
-                tvm_ffi.structural_map(function.body, (tirx.AttrStmt, bare))
-            )
-            mod[var] = function.with_body(
-                tvm_ffi.structural_map(function.body, (s_tir.SBlock, started))
-            )
-    return mod
 
 
 class ThreadsAndVectors(dlight.ScheduleRule):
@@ -94,7 +58,9 @@ def _spread(sch: s_tir.Schedule, block: Any, lanes: int) -> None:
     if threaded:
         # Fusing axes of dynamic sizes costs a division at each step, so no more than two.
         sch.parallel(sch.fuse(*outer[: None if fixed else 2]) if outer[1:] else outer[0])
-    if isinstance(width := sch.get(last).extent, tirx.IntImm) and int(width) % lanes == 0:
+    # Several results come through bindings, which TVM can vectorise into one lane's value for all.
+    single = len(sch.get(block.block_rv).writes) == 1
+    if single and isinstance(width := sch.get(last).extent, tirx.IntImm) and not int(width) % lanes:
         sch.vectorize(sch.split(last, [None, lanes])[1])
     if reduced:  # so that LLVM finds a plain loop to vectorise
         sch.decompose_reduction(block.block_rv, reduced[0])

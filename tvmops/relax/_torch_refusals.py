@@ -17,7 +17,7 @@ from tvmops.relax._sizes import dims_of
 _REDUCING = (
     "_softmax _log_softmax mean var std max min median argmax argmin linalg_vector_norm avg_pool2d "
     "avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d max_pool2d_with_indices "
-    "max_pool3d_with_indices native_layer_norm native_group_norm"
+    "max_pool3d_with_indices native_layer_norm native_group_norm cumsum cumprod"
 )
 # TVM gives the first result alone, or fills the others with zeros.
 _ONE_RESULT = (

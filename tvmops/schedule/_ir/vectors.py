@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -48,8 +49,12 @@ def lanes_of(value: Expr) -> int:
 def cast(value: Expr, dtype: str) -> Expr:
     """Of each lane. Like `narrowed`, it goes from float64 to 16 bits by way of float32."""
     lanes = "" if lanes_of(value) == 1 else f"x{lanes_of(value)}"
+    source = str(value.ty).partition("x")[0]
     if dtype.endswith("float16"):
         value = value.astype(f"float32{lanes}")
+    if dtype == "bfloat16" != source:  # TVM's rounding would carry some NaNs over to zero
+        nan = broadcast(tirx.const(math.nan, "float32"), lanes_of(value))
+        value = tirx.Select(tirx.isnan(value), nan, value)
     return value.astype(f"{dtype}{lanes}")
 
 

@@ -175,14 +175,16 @@ def default(gradient: Gradient[Deformable], cpu: Cpu) -> Config:
         for splits in choices["batch_splits"]
         if splits <= cpu.cores
     ]
-    config |= min(options, key=time)
-    sizes = Tiling(problem, cpu, **config)
-    vectors = sizes.panel // sizes.lanes
-    rows = max(r for r in choices["block_rows"] if r <= 12 and (r + 1) * vectors < cpu.registers)
-    config |= {"block_rows": rows, "block_vectors": vectors, **knobs.added}
-    # Tiles add the weights' gradient to memory so fast that it pays to do that seldom.
-    in_pairs = (
-        config | {"bfloat16_dot": way} | {"tile_pixels": _TILES[-1] if way == IN_TILES else 96}
-        for way in default_ways(problem, cpu)
-    )
-    return next((each for each in in_pairs if not knobs.conflict(each)), config)
+
+    def completed(option: Config, way: int) -> Config:
+        sizes = Tiling(problem, cpu, **config, **option)
+        vectors = sizes.panel // sizes.lanes
+        rows = [r for r in choices["block_rows"] if r <= 12 and (r + 1) * vectors < cpu.registers]
+        whole = {**config, **option, "block_rows": max(rows), "block_vectors": vectors}
+        # Tiles add the weights' gradient to memory so fast that it pays to do that seldom.
+        pairs = {"bfloat16_dot": way, "tile_pixels": _TILES[-1] if way == IN_TILES else 96}
+        return whole | dict(pairs if way else knobs.added)
+
+    options.sort(key=time)
+    ranked = (completed(each, way) for way in (*default_ways(problem, cpu), 0) for each in options)
+    return next(each for each in ranked if not knobs.conflict(each))
