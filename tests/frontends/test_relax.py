@@ -133,7 +133,7 @@ def test_other_operators_and_any_array(tmp_path):
         compiled(x, x)
     with pytest.raises((ValueError, RuntimeError), match="x"):
         compiled(x)
-    with pytest.raises(ValueError, match="got a batch norm that trains"):
+    with pytest.raises(ValueError, match=r"batch_norm.*got training"):
         compile(from_exported_program(torch.export.export(model.stem.train(), (x,))))
     with pytest.raises(
         ValueError, match=r"sparse_batch_norm.*expected a model exported after eval"
@@ -499,6 +499,7 @@ def test_extremes_of_infinities_and_nan(dtype):
         return (
             x.argmax(1), x.argmin(1), *x.max(1), *x.min(0), x.max(), x[0].argmax(), x.relu(),
             nn.functional.pad(x, (0, 0, 1, 0)).argmax(0), torch.cat([x, x], 1).argmin(0),
+            x != x, x != 1, x[2:].nanmean(1),
             x.clamp(0, 1), x.minimum(x.flip(0)), nn.functional.max_pool2d(x[None, None], (1, 3)),
         )  # fmt: skip
 
@@ -506,7 +507,21 @@ def test_extremes_of_infinities_and_nan(dtype):
     rows = [[-inf] * 3, [inf] * 3, [1, nan, 2], [1, 1, 0], [nan, 1, nan], [1, 2, nan]]
     x = torch.tensor(rows, dtype=dtype).repeat(1, 8)
     for found, expected in zip(through_torch(Call(calls), x)(x), calls(x), strict=True):
-        np.testing.assert_array_equal(found.numpy(), expected.numpy(), strict=True)
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), 2e-3, strict=True)
+
+
+@pytest.mark.slow
+def test_whole_vectors_of_what_tvm_vectorises_badly():
+    def calls(x):
+        return (
+            x.cosh(), x.sinh(), nn.functional.mish(x), x.bfloat16().float().exp() > 0, x != 0,
+            x.erf().exp().tanh().sigmoid(),
+            nn.functional.binary_cross_entropy_with_logits(x, x / 2, reduction="sum"),
+        )  # fmt: skip
+
+    x = torch.rand(2, 8, 16)
+    for found, expected in zip(through_torch(Call(calls), x)(x), calls(x), strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-5, 1e-6, strict=True)
 
 
 @pytest.mark.slow

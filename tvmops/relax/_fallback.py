@@ -6,6 +6,8 @@ import contextlib
 import math
 from typing import Any
 
+import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.s_tir.dlight.analysis import normalize_prim_func
@@ -15,6 +17,8 @@ from tvm.target import Target
 from tvmops.schedule._ir.indexing import largest_divisor
 from tvmops.schedule.llvm._chip import cpu_of
 from tvmops.schedule.llvm._nests.nest import SERIAL_ELEMENTS
+
+_SCALAR_ONLY = {"tirx.sinh", "tirx.cosh"}
 
 
 class ThreadsAndVectors(dlight.ScheduleRule):
@@ -32,6 +36,17 @@ class ThreadsAndVectors(dlight.ScheduleRule):
             with contextlib.suppress(s_tir.ScheduleError):
                 _spread(sch, block, cpu_of(target).lanes("float32"))
         return sch
+
+
+def _takes_vectors(block: s_tir.SBlock) -> bool:
+    """TVM cannot compile some vectors. Several results come through bindings, where it may give
+    every lane the value of one. LLVM is left to vectorise such loops."""
+    called: set[str] = set()
+    tvm_ffi.structural_walk(
+        block.body, (tvm.ir.Call, lambda call: called.add(getattr(call.op, "name", "")))
+    )
+    (written, *others) = block.writes
+    return not (others or str(written.source.dtype) == "bool" or called & _SCALAR_ONLY)
 
 
 def _spread(sch: s_tir.Schedule, block: Any, lanes: int) -> None:
@@ -52,15 +67,17 @@ def _spread(sch: s_tir.Schedule, block: Any, lanes: int) -> None:
             if whole
             else 16 * lanes
         )
+        if isinstance(width, tirx.IntImm):
+            run = min(run, max(1, int(width)))
         jobs, last = sch.split(last, [None, run])
         outer.append(jobs)
     sch.reorder(*outer, *reduced, last)
     if threaded:
         # Fusing axes of dynamic sizes costs a division at each step, so no more than two.
         sch.parallel(sch.fuse(*outer[: None if fixed else 2]) if outer[1:] else outer[0])
-    # Several results come through bindings, which TVM can vectorise into one lane's value for all.
-    single = len(sch.get(block.block_rv).writes) == 1
-    if single and isinstance(width := sch.get(last).extent, tirx.IntImm) and not int(width) % lanes:
+    width = sch.get(last).extent
+    whole = isinstance(width, tirx.IntImm) and int(width) % lanes == 0
+    if whole and _takes_vectors(sch.get(block.block_rv)):
         sch.vectorize(sch.split(last, [None, lanes])[1])
     if reduced:  # so that LLVM finds a plain loop to vectorise
         sch.decompose_reduction(block.block_rv, reduced[0])

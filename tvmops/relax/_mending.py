@@ -31,7 +31,7 @@ def _bare(marked: Any) -> Any:
 
 
 def _store(store: Any) -> Any:
-    """TVM's maximum drops a NaN. Deeper in a formula that is wanted: it bounds a coordinate."""
+    """TVM's maximum and `!=` overlook a NaN. Deep in a formula that may bound a coordinate."""
     value = _keeping_nan(store.value)
     if value.same_as(store.value):
         return store
@@ -39,8 +39,10 @@ def _store(store: Any) -> Any:
 
 
 def _keeping_nan(value: Expr) -> Expr:
-    if type(value) not in _EXTREMES or "float" not in (dtype := str(value.ty)):
+    if type(value) not in (*_EXTREMES, tirx.NE) or "float" not in (dtype := str(value.a.ty)):
         return value
+    if isinstance(value, tirx.NE):
+        return tirx.any(value, _is_nan(value.a), _is_nan(value.b))
     wide = dtype if dtype == "float64" else "float32"
     operands = (_keeping_nan(each).astype(wide) for each in (value.a, value.b))
     return tirx.call_llvm_pure_intrin(wide, _EXTREMES[type(value)], *operands).astype(dtype)
@@ -71,6 +73,8 @@ def _first(index: Any) -> Expr:
 
 def _nan_wins(is_better: Any) -> Expr:
     best = is_better.a
-    if "float" not in str(best.ty):
-        return is_better
-    return tirx.Or(is_better, tirx.isnan(best.astype("float32")))
+    return tirx.Or(is_better, _is_nan(best)) if "float" in str(best.ty) else is_better
+
+
+def _is_nan(value: Expr) -> Expr:
+    return tirx.isnan(value.astype("float32"))

@@ -19,7 +19,7 @@ from tvmops._core.workload import Scalar
 from tvmops.schedule._ir.frame import Frame, assertion, elements
 from tvmops.schedule._ir.graph import cast_index
 from tvmops.schedule._ir.indexing import at_least, constant, round_up
-from tvmops.schedule._ir.vectors import Memory, broadcast, cast, lanes_of, zeros
+from tvmops.schedule._ir.vectors import Memory, broadcast, cast, lanes_of, with_plain_nan, zeros
 
 # Two cache lines, and one of a GPU's transactions.
 SCRATCH_ALIGNMENT = 128
@@ -56,7 +56,7 @@ class Loops(Frame):
         self._bodies: list[list[Stmt]] = [[]]
         # Where the next buffer goes in the workspace: `_used` bytes past `_base`.
         self._base = self._used = tirx.const(0, "int64")
-        self._reads_bfloat16 = any(str(tensor.dtype) == "bfloat16" for tensor in params)
+        self._dtypes = {str(tensor.dtype) for tensor in params}
 
     def scratch(self, name: str, dtype: str, *shape: Extent, scope: str = "global") -> Memory:
         """Uninitialised memory, from here to the end of the enclosing loop."""
@@ -108,7 +108,7 @@ class Loops(Frame):
         if isinstance(value, int | tirx.Var | tirx.IntImm):
             return value
         # TVM does not widen a bfloat16 that is read in a binding: it takes its bits for an integer.
-        return self.opaque(value) if self._reads_bfloat16 else self._bound_here(value)
+        return self.opaque(value) if "bfloat16" in self._dtypes else self._bound_here(value)
 
     def opaque(self, value: Expr) -> Expr:
         """TVM inlines a `let` that has no load in it and simplifies every copy, which slows
@@ -127,6 +127,8 @@ class Loops(Frame):
     ) -> None:
         """A vector's lanes go `step` apart along `axis`."""
         lanes, axis = lanes_of(value), axis % max(1, len(index))
+        if memory.dtype == "bfloat16" and "float32" in self._dtypes:
+            value = with_plain_nan(value)
         if memory.epilogue is not None and lanes > 1:
             held = self.register(str(value.ty).partition("x")[0], lanes)
             held.set(value)

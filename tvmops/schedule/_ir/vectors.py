@@ -49,13 +49,15 @@ def lanes_of(value: Expr) -> int:
 def cast(value: Expr, dtype: str) -> Expr:
     """Of each lane. Like `narrowed`, it goes from float64 to 16 bits by way of float32."""
     lanes = "" if lanes_of(value) == 1 else f"x{lanes_of(value)}"
-    source = str(value.ty).partition("x")[0]
     if dtype.endswith("float16"):
         value = value.astype(f"float32{lanes}")
-    if dtype == "bfloat16" != source:  # TVM's rounding would carry some NaNs over to zero
-        nan = broadcast(tirx.const(math.nan, "float32"), lanes_of(value))
-        value = tirx.Select(tirx.isnan(value), nan, value)
     return value.astype(f"{dtype}{lanes}")
+
+
+def with_plain_nan(value: Expr) -> Expr:
+    """TVM's rounding to bfloat16 carries some NaNs, such as a GPU's, over to zero."""
+    value, nan = cast(value, "float32"), tirx.const(math.nan, "float32")
+    return tirx.Select(tirx.isnan(value), broadcast(nan, lanes_of(value)), value)
 
 
 def broadcast(value: Expr, lanes: int) -> Expr:

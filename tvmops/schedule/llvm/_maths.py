@@ -15,6 +15,7 @@ import tvm_ffi
 from tvm import te, tirx
 
 from tvmops._core.types import Expr
+from tvmops.schedule._ir.vectors import broadcast, cast, lanes_of
 
 # The first part has few bits, so that a whole multiple of it is exact.
 _LN2 = (0.693359375, -2.12194440e-4)
@@ -40,17 +41,21 @@ def _with(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
     return tirx.Let(var, value, use(var))
 
 
-def _number(value: float) -> Expr:
-    return tirx.const(value, "float32")
+def _number(value: float, like: Expr) -> Expr:
+    return broadcast(tirx.const(value, "float32"), lanes_of(like))
+
+
+def _bits_as(dtype: str, x: Expr) -> Expr:
+    return tirx.reinterpret(dtype + str(x.ty).partition("32")[2], x)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     first, *rest = coefficients
-    return _polynomial(x, rest) * x + first if rest else _number(first)
+    return _polynomial(x, rest) * x + first if rest else _number(first, x)
 
 
 def _power_of_two(n: Expr) -> Expr:
-    return tirx.reinterpret("float32", (n + 127) << 23)
+    return _bits_as("float32", (n + 127) << 23)
 
 
 def _bounded_exp(
@@ -59,8 +64,8 @@ def _bounded_exp(
     """exp(r) × 2ⁿ. Adding a large number rounds n, and leaves it in the sum's low bits."""
 
     def reduced(rounded: Expr) -> Expr:
-        n = tirx.reinterpret("int32", rounded) - _ROUNDER_BITS
-        rest = _with(n.astype("float32"), lambda k: x - k * _LN2[0] - k * _LN2[1])
+        n = _bits_as("int32", rounded) - _ROUNDER_BITS
+        rest = _with(cast(n, "float32"), lambda k: x - k * _LN2[0] - k * _LN2[1])
         return scaled(_with(rest, lambda r: _polynomial(r, (1, 1, *_EXP))), n)
 
     return _with(x * math.log2(math.e) + _ROUNDER, reduced)
@@ -86,11 +91,11 @@ def _small_exp(x: Expr) -> Expr:
 
 def _at_least(x: Expr, bound: float) -> Expr:
     """It keeps a NaN."""
-    return tirx.Select(x < bound, _number(bound), x)
+    return tirx.Select(x < bound, _number(bound, x), x)
 
 
 def _at_most(x: Expr, bound: float) -> Expr:
-    return tirx.Select(x > bound, _number(bound), x)
+    return tirx.Select(x > bound, _number(bound, x), x)
 
 
 def _odd(x: Expr, limit: float, small: Expr, large: Callable[[Expr], Expr]) -> Expr:
@@ -99,7 +104,7 @@ def _odd(x: Expr, limit: float, small: Expr, large: Callable[[Expr], Expr]) -> E
 
 
 def _sigmoid(x: Expr) -> Expr:
-    return _with(_small_exp(-te.abs(x)), lambda e: tirx.Select(x < 0, e, _number(1)) / (1 + e))
+    return _with(_small_exp(-te.abs(x)), lambda e: tirx.Select(x < 0, e, _number(1, x)) / (1 + e))
 
 
 def _tanh(x: Expr) -> Expr:
@@ -113,16 +118,34 @@ def _erf(x: Expr) -> Expr:
     return _odd(x, 1, _polynomial(x * x, _ERF), large)
 
 
-_FUNCTIONS = {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf}
+def _registered(name: str, function: Callable[[Expr], Expr]) -> tvm.ir.Op:
+    """An intrinsic of our own, so that TVM writes the formula out last. Its earlier passes would
+    take long over it, and some fail on its bindings."""
+    name = f"tirx.tvmops_{name}"
+    tvm.ir.register_op_attr(name, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+    tvm.ir.register_op_attr(name, "TVectorizable", True)
+    tirx.register_intrin_lowering(name, "llvm", f=lambda call: _with(call.args[0], function))
+    return tvm.ir.Op.get(name)
+
+
+_INTRINSICS = {
+    tvm.ir.Op.get(f"tirx.{name}"): _registered(name, function)
+    for name, function in {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf}.items()
+}
+_STOCK = {ours: stock for stock, ours in _INTRINSICS.items()}
 
 
 def with_vector_maths(code: Any) -> Any:
-    """An expression or a statement, before it is vectorised, with those calls replaced."""
+    """An expression or a statement, with those calls replaced. One inside another stays TVM's: its
+    code generator expands every binding, so each level would take a hundred times as long."""
 
-    def replaced(call: Expr) -> Expr:
-        function = _FUNCTIONS.get(getattr(call.op, "name", "").removeprefix("tirx."))
-        if function is None or str(call.ty) != "float32":
+    def stock(call: Expr) -> Expr:
+        return tirx.call_intrin(call.ty, _STOCK[call.op], *call.args) if call.op in _STOCK else call
+
+    def ours(call: Expr) -> Expr:
+        if call.op not in _INTRINSICS or str(call.ty) != "float32":
             return call
-        return _with(call.args[0], function)
+        argument = tvm_ffi.structural_map(call.args[0], (tvm.ir.Call, stock))
+        return tirx.call_intrin(call.ty, _INTRINSICS[call.op], argument)
 
-    return tvm_ffi.structural_map(code, (tvm.ir.Call, replaced))
+    return tvm_ffi.structural_map(code, (tvm.ir.Call, ours))

@@ -244,7 +244,7 @@ def _values(
                 pixels, weights = points.tables(
                     ("int32", corners, corner_pixels), (dtype, corners, corner_weights)
                 )
-                with nest.when(dense == 1):
+                with nest.when(dense == 1), nest.fenced(planes):
                     scatter(planes, width, planes.address([thread, 0, 0, 0]), False)
                 if out.dtype == dtype:
                     with nest.when(dense == 0):

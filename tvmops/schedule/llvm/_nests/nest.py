@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import tvm
 from tvm import te, tirx
 
 from tvmops._core.checks import is_static
@@ -23,6 +25,12 @@ from tvmops.schedule.llvm._nests.images import Copies, Image
 # Up to here, a stage is over before other threads could be woken.
 SERIAL_ELEMENTS = 2048
 _CLEARED = 2**14
+_FENCE = """
+define linkonce_odr void @tvmops_fence(ptr %memory) {
+  call void asm sideeffect "", "r,~{memory}"(ptr %memory)
+  ret void
+}
+"""
 
 
 class CpuNest(Nest, Copies):
@@ -45,6 +53,16 @@ class CpuNest(Nest, Copies):
             with self.when(tirx.Not(condition)):
                 self.emit(self._free())
         super().require_here(condition, message)
+
+    @contextlib.contextmanager
+    def fenced(self, memory: Memory) -> Iterator[None]:
+        """TVM tells LLVM that two buffers never overlap. So where `memory` is written, and is also
+        reached `shifted`, only a fence keeps the accesses in order. It costs no instruction."""
+        fence = tirx.Evaluate(tirx.call_extern("", "tvmops_fence", memory.buffer.data))
+        with self.attribute("pragma_import_llvm", tvm.ir.StringImm(_FENCE)):
+            self.emit(fence)
+            yield
+            self.emit(fence)
 
     def _with_workspace(self, loops: Stmt) -> Stmt:
         """From `malloc`, since TVM's allocator ends the process when it has no memory."""

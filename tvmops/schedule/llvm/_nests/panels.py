@@ -60,7 +60,7 @@ class Panels:
     def enter(self, split: Expr, step: Expr) -> None:
         if self._in_jobs:
             nest = self._nest
-            with nest.when(step % self._part_steps == 0):
+            with nest.when(step % self._part_steps == 0), nest.fenced(self.memory):
                 for block in nest.loop(self._blocks):
                     target = nest.shifted(self.memory, self.start(split, block, 0))
                     self._pack_part(

@@ -61,7 +61,8 @@ class Planes:
                 n, group, t = map(nest.hidden, jobs(job))
                 self._origin = nest.hidden(source.address([n, 0, group * width]))
                 if self._may_copy:
-                    with nest.when(tirx.all(self._copied == 1, tirx.any(job == start, t == 0))):
+                    stale = tirx.all(self._copied == 1, tirx.any(job == start, t == 0))
+                    with nest.when(stale), nest.fenced(self._plane):
                         self._copy(nest.shifted(source, self._origin))
                 yield n, group * self._heads, t
 
