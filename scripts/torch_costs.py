@@ -15,6 +15,9 @@ import torch
 import torchvision
 
 import tvmops.torch as ours
+from tvmops import ops
+from tvmops._core.timing import time_calls
+from tvmops.ops import _plans
 
 
 def image(channels: int, side: int) -> torch.Tensor:
@@ -68,6 +71,26 @@ def alternating() -> None:
         print(f"depthwise {channels}@{side}²: {alone:.0f} µs alone, {between:.0f} between torch's")
 
 
+def small_maps() -> None:
+    """torch's weight is packed at every call, and `ops` can have it packed ahead."""
+    for channels, size in ((256, (7, 11)), (512, (13, 21)), (256, (25, 42))):
+        x, offset, mask = (torch.randn(1, c, *size) for c in (channels, 18, 9))
+        weight = torch.randn(channels, channels, 3, 3)
+        packed = ops.pack_weight(weight.numpy())
+        calls = [
+            functools.partial(ours.deform_conv2d, x, offset, weight, padding=1, mask=mask),
+            functools.partial(
+                ops.deform_conv2d, x.numpy(), offset.numpy(), packed, padding=1, mask=mask.numpy()
+            ),
+        ]
+        for call in calls:
+            call()
+        _plans.settle()
+        rounds = [[statistics.median(time_calls(call, 0.2)) for call in calls] for _ in range(7)]
+        own, ahead = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
+        print(f"deformable {channels}@{size}: {own:.2f} ms, and {ahead:.2f} in ops, packed ahead")
+
+
 def peak_megabytes(name: str) -> float:
     """How far a deformable step at 64@128² raises a fresh process's resident memory."""
     convolve = ours.deform_conv2d if name == "tvmops" else torchvision.ops.deform_conv2d
@@ -95,6 +118,7 @@ def peak_megabytes(name: str) -> float:
 def main() -> None:
     whole_calls()
     alternating()
+    small_maps()
     peak_megabytes("tvmops")  # so that the kernels are in the cache, and no compiler counts
     for name in ("tvmops", "torchvision"):
         with contextlib.closing(torch.multiprocessing.get_context("spawn").Pool(1)) as pool:

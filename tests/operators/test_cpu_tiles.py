@@ -98,13 +98,14 @@ def test_a_side_whose_square_overflows_is_cut_evenly(op, sizes, config):
     ],
 )
 def test_64_threads_share_one_image(name, row, stage, monkeypatch):
-    counts, parallel, suite = [], CpuNest.parallel, SUITES[name]
+    counts, share, suite = [], CpuNest.jobs, SUITES[name]
 
     def counting(nest, *extents):
-        counts.append(math.prod(extents))
-        return parallel(nest, *extents)
+        if extents[0] is not nest.threads:
+            counts.append(math.prod(extents))
+        return share(nest, *extents)
 
-    monkeypatch.setattr(CpuNest, "parallel", counting)
+    monkeypatch.setattr(CpuNest, "jobs", counting)
     for op in {suite.channels_last, suite.channels_first}:
         counts.clear()
         lower(EXAMPLES[op].call(**suite.rows[row].sizes), host_target_for(64), {})

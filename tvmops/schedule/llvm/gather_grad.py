@@ -247,7 +247,7 @@ def _values(
                 with nest.when(dense == 1), nest.fenced(planes):
                     scatter(planes, width, planes.address([thread, 0, 0, 0]), False)
                 if out.dtype == dtype:
-                    with nest.when(dense == 0):
+                    with nest.when(dense == 0), nest.fenced(out):
                         scatter(out, depth, out.address([n, 0, channel]), True)
             with nest.when(parts * dense == 1):
                 hand_over(n, channel, thread, 1, low, high)

@@ -64,6 +64,10 @@ class CpuNest(Nest, Copies):
             yield
             self.emit(fence)
 
+    def _stored(self, tensor: te.Tensor) -> Memory:
+        with self.fenced(memory := super()._stored(tensor)):  # a schedule may read it `shifted`
+            return memory
+
     def _with_workspace(self, loops: Stmt) -> Stmt:
         """From `malloc`, since TVM's allocator ends the process when it has no memory."""
         size, pointer = self._workspace.shape[0], self._workspace.data.ty

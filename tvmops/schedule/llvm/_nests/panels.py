@@ -90,10 +90,9 @@ class Panels:
         for split, block, part in nest.parallel(
             *packed.shape[:2], self._sizes.steps // self._part_steps
         ):
-            target = nest.shifted(
-                packed, packed.address([split, block, part * self._part_steps, 0, 0, 0])
-            )
-            self._pack_part(nest, kernel, target, split, block, part)
+            start = packed.address([split, block, part * self._part_steps, 0, 0, 0])
+            with nest.fenced(packed):
+                self._pack_part(nest, kernel, nest.shifted(packed, start), split, block, part)
 
     def _pack_part(
         self, nest: CpuNest, kernel: Memory, target: Memory, split: Expr, block: Expr, part: Expr
