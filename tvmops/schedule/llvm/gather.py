@@ -57,13 +57,14 @@ def _space(problem: Gather, cpu: Cpu) -> Space:
 
 
 def _default(problem: Gather, cpu: Cpu) -> Config:
-    """Eight independent sums hide a multiply-add's latency."""
+    """Eight independent sums hide a multiply-add's latency. With NEON's narrow vectors, LLVM would
+    load all the unrolled points ahead and spill them."""
     lanes = cpu.lanes(problem.accumulator)
-    vectors = max(1, Blocks.of(problem.depth, 4 * lanes).width // lanes)
+    vectors = max(1, Blocks.of(problem.depth, max(32, 4 * lanes)).width // lanes)
     return {
         "vectors": vectors,
         "chains": min(4, BUSY_SUMS // vectors),
-        "unroll": 4,
+        "unroll": 4 if cpu.lanes("float32") > 4 else 1,
         **grouping(problem, cpu),
     }
 

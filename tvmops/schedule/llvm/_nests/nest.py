@@ -64,6 +64,13 @@ class CpuNest(Nest, Copies):
             yield
             self.emit(fence)
 
+    def rolled(self, extent: int) -> Iterator[Expr]:
+        """A loop whose length LLVM cannot see, and so cannot unroll in full."""
+        count = self.register("int32")
+        with self.fenced(count.memory):
+            count.set(tirx.const(extent, "int32"))
+        yield from self.loop(self.let(count.value))
+
     def _stored(self, tensor: te.Tensor) -> Memory:
         with self.fenced(memory := super()._stored(tensor)):  # a schedule may read it `shifted`
             return memory

@@ -177,7 +177,8 @@ class Points:
                 self._nest.shifted(values.memory, values.origin + step * values.pitch + channel)
                 for step in (0, across, down, down + across)[: self._problem.corner_count]
             ]
-            for start, points in self._nest.runs(count, length):
+            singly = ((point, 1) for point in self._nest.rolled(count))
+            for start, points in singly if length == 1 else self._nest.runs(count, length):
                 yield first + start, points, shifted
             first += count
 
