@@ -94,7 +94,7 @@ def straight_runs(op, row):
         ("depthwise2d", 15, 20),
         ("depthwise2d_training", 11, 17),
         ("depthwise3d", 1, 20),
-        ("attention", 0, 12),
+        ("attention", 0, 11),  # eight sums, a weight and two loads
     ],
 )
 def test_the_hottest_loop_fills_the_registers_and_spills_none(suite, row, registers):
