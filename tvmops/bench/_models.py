@@ -70,8 +70,9 @@ def _exported(from_torch: bool, network: str, *arguments: Any) -> Any:
 
     model, x, shapes = _networks.to_export(network, *arguments)
     with torch.no_grad():
-        program = torch.export.export(model, (x,), dynamic_shapes=shapes)
-        proto = torch.onnx.export(program, input_names=["x"], verbose=False).model_proto
+        options = {"dynamic_shapes": shapes, "input_names": ["x"], "verbose": False}
+        proto = torch.onnx.export(model, (x,), **options).model_proto
+        program = torch.export.export(model, (x,), dynamic_shapes=shapes) if from_torch else None
     mod = relax.from_exported_program(program) if from_torch else relax.from_onnx(proto)
     return proto.SerializeToString(), {"x": x.numpy()}, _saved(mod)
 
