@@ -60,7 +60,8 @@ def _default(problem: Gather, cpu: Cpu) -> Config:
     """Eight independent sums hide a multiply-add's latency. With NEON's narrow vectors, LLVM would
     load all the unrolled points ahead and spill them."""
     lanes = cpu.lanes(problem.accumulator)
-    vectors = max(1, Blocks.of(problem.depth, max(32, 4 * lanes)).width // lanes)
+    widest = min(max(32, 4 * lanes), BUSY_SUMS * lanes)
+    vectors = max(1, Blocks.of(problem.depth, widest).width // lanes)
     return {
         "vectors": vectors,
         "chains": min(4, BUSY_SUMS // vectors),
