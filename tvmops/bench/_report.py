@@ -26,6 +26,7 @@ def machine(contenders: Sequence[Contender], device: str) -> dict[str, Any]:
         "versions": {US: tvmops.__version__} | {name: _version(name) for name in packages},
     }
     if device == "cpu":
+        _limits.fma_peak()  # new threads may share a core for a while
         facts["fma_peak_gflops"] = round(_limits.fma_peak() / 1e9)
     else:
         card = backend_for("device", device).targets(0, 1)[-1]
