@@ -1,6 +1,7 @@
 """Scratch memory is the caller's, and scalars and the thread count are run-time arguments."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tvm
 from harness import python, sample_for, target_of
 
 from tvmops._jit import build
+from tvmops._tools.suites import SUITES
 from tvmops.testing._examples import EXAMPLES
 
 
@@ -31,6 +33,17 @@ def test_a_kernel_keeps_to_the_workspace_that_it_states(op):
     if size:
         with pytest.raises(ValueError, match="workspace: expected the size"):
             module["main"](*sample.inputs, *outs, memory._create_view((size - 1,)), 5, *scalars)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", ["attention", "dcnv3", "dcnv4"])
+def test_a_gathers_planes_do_not_multiply_with_the_threads(suite):
+    """Threads copy a head only while each still reads its pixels often."""
+    call = EXAMPLES[SUITES[suite].channels_last].call(**SUITES[suite].rows[0].sizes)
+    workspace = build.build(call, target_of("llvm"), with_workspace=True).load()["workspace"]
+    values = 4 * math.prod(call.tensors[0].shape)
+    for threads in range(1, 513):
+        assert workspace(threads) <= 6 * values + threads * 2**19
 
 
 @pytest.mark.slow
