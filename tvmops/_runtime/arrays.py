@@ -83,7 +83,7 @@ class ArrayAdapter:
         tensor = self._tensor(array)
         if not tensor.is_contiguous():
             raise UnusableError("expected a contiguous tensor, got a strided one")
-        if self._is_aligned(tensor) and not _overlaps(tensor, own, others):
+        if self._is_aligned(tensor) and not overlaps(tensor, own, others):
             return without_offset(tensor), _nothing
         spare = self.empty(tensor.shape, str(tensor.dtype), array)[0]
         return spare, lambda: _copy(spare, tensor)
@@ -158,7 +158,7 @@ class _NumPy(ArrayAdapter):
         if (
             flags.c_contiguous
             and flags.aligned
-            and not _overlaps(direct := self.readable(array), own, others)
+            and not overlaps(direct := self.readable(array), own, others)
         ):
             return direct, _nothing
         spare, writable = self.empty(array.shape, str(array.dtype), array)
@@ -210,7 +210,7 @@ class _Torch(ArrayAdapter):
         self, array: Tensor, own: Tensor, others: Sequence[Tensor]
     ) -> tuple[Tensor, Callable[[], object]]:
         direct = self.readable(array)
-        if direct.data_ptr() == array.data_ptr() and not _overlaps(direct, own, others):
+        if direct.data_ptr() == array.data_ptr() and not overlaps(direct, own, others):
             # So that autograd notices if it had saved the old values.
             return direct, lambda: sys.modules["torch"].autograd.graph.increment_version(array)
         spare = direct.new_empty(direct.shape)
@@ -295,7 +295,7 @@ def _is_tvm(array: Tensor) -> bool:
     return isinstance(array, tvm_ffi.Tensor)
 
 
-def _overlaps(output: Tensor, own: Tensor, others: Sequence[Tensor]) -> bool:
+def overlaps(output: Tensor, own: Tensor, others: Sequence[Tensor]) -> bool:
     """Kernels can write an element over the one it came from, but over nothing else."""
     if own is not output and _share_memory(output, own) and _span(output) != _span(own):
         return True

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
+from numpy import dtype as numpy_type
 from numpy import ndarray
 
 from tvmops._core import checks as check
@@ -19,6 +20,7 @@ from tvmops._runtime.arrays import (
     address_of,
     aligned_maker,
     ordered,
+    overlaps,
     start_of,
 )
 from tvmops._runtime.launchers import pool_threads
@@ -53,7 +55,7 @@ def run(
         call = ArrayCall(declaration, arrays, options)
         if plans.is_literal([*options.values()]):
             plans.keep(plans.latest, whole, call)
-    results = (call.is_plain and not into and call.by_address(arrays)) or call.run(arrays, into)
+    results = (call.is_plain and call.by_address(arrays, into)) or call.run(arrays, into)
     return results[0] if call.gradients is None else dict(zip(call.gradients, results, strict=True))
 
 
@@ -104,11 +106,12 @@ class ArrayCall:
         """Whether `by_address` may be tried."""
         if self.is_plain:
             self._makers = [aligned_maker(*output) for output in self._outputs]
+            self._made = [(tuple(shape), numpy_type(dtype)) for shape, dtype in self._outputs]
             # With each array's place, the bits of its address that must be zero.
             self._masks = [(i, getattr(arrays[i], "itemsize", 0) - 1) for i in order]
 
-    def by_address(self, arrays: Sequence[Tensor]) -> list[Tensor] | None:
-        """The short way, for dense NumPy arrays. None if one is misaligned."""
+    def by_address(self, arrays: Sequence[Tensor], into: Into | None) -> list[Tensor] | None:
+        """The short way, for dense NumPy arrays. None if one needs a copy, or an error."""
         addresses, made = [], []
         for i, low_bits in self._masks:
             if low_bits < 0:
@@ -116,12 +119,25 @@ class ArrayCall:
             elif (address := address_of(arrays[i])) & low_bits:
                 return None
             addresses.append(address)
-        for make in self._makers:
-            array, address = make()
+        for place, make in enumerate(self._makers):
+            if not into or place not in into:
+                array, address = make()
+            elif self._can_receive(place, *into[place], arrays):
+                address = address_of(array := into[place][1])
+            else:
+                return None
             made.append(array)
             addresses.append(address)
         self.launch.run_on_host(self._adapter, array, *addresses)
         return made
+
+    def _can_receive(self, place: int, name: str, array: Tensor, arrays: Sequence[Tensor]) -> bool:
+        """Whether the kernel can write that result straight into the caller's array."""
+        if type(array) is not ndarray or (array.shape, array.dtype) != self._made[place]:
+            return False
+        inputs = {known: arrays[i] for i, known, _ in self._inputs}
+        own = inputs.pop(name if name in inputs else self._inputs[0][1])
+        return array.flags.carray and not overlaps(array, own, [*inputs.values()])
 
     def run(self, arrays: Sequence[Tensor], into: Into | None = None) -> list[Tensor]:
         if self._device == CPU:

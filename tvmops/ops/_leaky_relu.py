@@ -14,8 +14,8 @@ from tvmops.ops._call import run
 
 def leaky_relu(x: Tensor, alpha: float = 0.01, *, out: Tensor = None) -> Tensor:
     """`x if x > 0 else alpha * x`. It fills and returns any `out`, which may be `x`."""
-    if out is None and type(x) is np.ndarray and x.flags.c_contiguous:
-        return run(LEAKY_RELU, (x,), alpha=alpha)
+    if type(x) is np.ndarray and x.flags.c_contiguous:
+        return run(LEAKY_RELU, (x,), None if out is None else {0: ("out", out)}, alpha=alpha)
     x, target, restore = _in_memory_order(x, "out", out)
     result = run(LEAKY_RELU, (x,), None if out is None else {0: ("out", target)}, alpha=alpha)
     return restore(result) if out is None else out
