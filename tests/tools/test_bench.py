@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 import pytest
-from harness import inputs_for, reference
+from harness import inputs_for, python, reference
 
 from tvmops._tools.suites import SUITES
 from tvmops._tools.suites import _worker as bench_worker
@@ -50,6 +50,21 @@ def test_a_wrong_output_is_not_timed():
         bench_worker.prepare(
             "deformable", "tvmops", call, inputs, [reference(other, inputs)], "cpu"
         )
+
+
+@pytest.mark.slow
+def test_the_stock_detector_runs_on_none_of_our_kernels():
+    printed = python("""
+        del sys.modules["torch"]
+        import torch, tvmops
+        from tvmops.bench._networks import detector
+
+        model, infer, _ = detector("dcnv2/faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco.py", "stock")
+        model.eval()
+        with torch.no_grad(), tvmops.record() as calls:
+            print(infer().shape[1], len(calls))
+    """)
+    assert printed.endswith("256 0")
 
 
 def test_every_row_is_a_legal_workload_with_its_own_label():

@@ -233,8 +233,10 @@ def transformer_on_image(name: str) -> Exportable:
             nn.init.normal_(parameter, std=0.1)
     key = "masks_queries_logits" if name == "Mask2Former" else "last_hidden_state"
     whole: nn.Module = _OneResult(model, key, **more)
-    if name == "RT-DETR":  # whose queries are ordered by their scores, and so by rounding
-        whole = nn.Sequential(_calibrated(whole), nn.AdaptiveAvgPool2d((1, None)))
+    if name == "RT-DETR":
+        whole = _calibrated(whole)
+    if name in ("RT-DETR", "Grounding DINO"):  # they order queries by score, and so by rounding
+        whole = nn.Sequential(whole, nn.AdaptiveAvgPool2d((1, None)))
     return whole, torch.randn(1, 3, *size), ()
 
 
@@ -332,14 +334,19 @@ def detector(config_name: str, form: str) -> Network:
 
 
 def _serve_mmcv_without_our_kernels() -> None:
-    """With torchvision's deformable convolution, and CARAFE's unfold form."""
+    """With torchvision's deformable convolution and RoIAlign, and CARAFE's unfold form."""
 
     def modulated(x: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> Tensor:
         return torchvision.ops.deform_conv2d(x, offset, *rest[:5], mask)
 
+    def aligned(x: Tensor, boxes: Tensor, *rest: Any) -> Tensor:
+        size, scale, ratio, _, half_pixel = rest
+        return torchvision.ops.roi_align(x, boxes, size, scale, ratio, half_pixel)
+
     _mmcv.supply_extension(importlib.import_module("mmcv"), contextlib.ExitStack())
-    convolution, upsampling = (
+    convolution, upsampling, pooling = (
         vars(importlib.import_module(f"mmcv.ops.{name}"))
-        for name in ("modulated_deform_conv", "carafe")
+        for name in ("modulated_deform_conv", "carafe", "roi_align")
     )
     convolution["modulated_deform_conv2d"], upsampling["carafe"] = modulated, unfold_form
+    pooling["roi_align"] = aligned
