@@ -41,17 +41,19 @@ class OnnxRow:
 
 ONNX_MODELS = (
     *(
-        OnnxRow(f"ONNX: {name}", ("transformer_on_image", name), (*_PACKAGES, "transformers"))
+        OnnxRow(
+            f"ONNX session: {name}", ("transformer_on_image", name), (*_PACKAGES, "transformers")
+        )
         for name in ("Deformable DETR", "Grounding DINO", "Mask2Former", "RT-DETR")
     ),
-    OnnxRow("ONNX: InternImage-T", ("internimage",)),
+    OnnxRow("ONNX session: InternImage-T", ("internimage",)),
     OnnxRow(
-        "ONNX: BiRefNet decoder, from gathers",
+        "ONNX session: BiRefNet decoder, from gathers",
         ("birefnet_on_features",),
         (*_PACKAGES, "deform_conv2d_onnx_exporter"),
         gathers=True,
     ),
-    OnnxRow("ONNX: ResNet-50 DCNv2, dynamic image size", ("resnet_dcnv2",)),
+    OnnxRow("ONNX session: ResNet-50 DCNv2, dynamic image size", ("resnet_dcnv2",)),
 )
 
 
